@@ -1,0 +1,51 @@
+"""One interface to every kind of torch device. Importing it loads no torch and touches no driver."""
+
+from typing import TYPE_CHECKING
+
+from ..utilities.lazy import exporter
+
+if TYPE_CHECKING:
+    from ..utilities.counting import is_cuda_available, num_cuda_devices
+    from ..utilities.exceptions import AcceleratorUnavailableError, DevicesUnavailableError
+    from ..utilities.usable import find_usable_cuda_devices
+    from .accelerator import Accelerator
+    from .cpu import CPUAccelerator
+    from .cuda import CUDAAccelerator
+    from .descriptions import DeviceMemory, DeviceProperties
+    from .native import NativeAccelerator
+    from .registry import AcceleratorRegistry, get_accelerator
+else:
+    __getattr__ = exporter(
+        __name__,
+        {
+            "Accelerator": ".accelerator",
+            "AcceleratorRegistry": ".registry",
+            "AcceleratorUnavailableError": "..utilities.exceptions",
+            "CPUAccelerator": ".cpu",
+            "CUDAAccelerator": ".cuda",
+            "DeviceMemory": ".descriptions",
+            "DeviceProperties": ".descriptions",
+            "DevicesUnavailableError": "..utilities.exceptions",
+            "NativeAccelerator": ".native",
+            "find_usable_cuda_devices": "..utilities.usable",
+            "get_accelerator": ".registry",
+            "is_cuda_available": "..utilities.counting",
+            "num_cuda_devices": "..utilities.counting",
+        },
+    )
+
+__all__ = [
+    "Accelerator",
+    "AcceleratorRegistry",
+    "AcceleratorUnavailableError",
+    "CPUAccelerator",
+    "CUDAAccelerator",
+    "DeviceMemory",
+    "DeviceProperties",
+    "DevicesUnavailableError",
+    "NativeAccelerator",
+    "find_usable_cuda_devices",
+    "get_accelerator",
+    "is_cuda_available",
+    "num_cuda_devices",
+]

@@ -1,0 +1,256 @@
+"""The interface that a training loop is written against."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
+from typing import Any, ClassVar, TypeAlias
+
+from ..utilities.device_parser import parse_indices, whole_number
+from ..utilities.exceptions import AcceleratorUnavailableError
+from ..utilities.units import plural
+from .descriptions import DeviceMemory, DeviceProperties
+from .lazy_torch import torch
+from .search import find_by_free_memory
+
+Device: TypeAlias = "torch.device | str | int | None"
+
+
+class Accelerator(ABC):
+    """One kind of torch device.
+
+    A `device` argument is a `torch.device`, its string, an index, or None for `device()`.
+    The defaults suit a device that has no `torch.<device>` module and draws from the CPU's random
+    numbers. One that has such a module derives from `NativeAccelerator`.
+    """
+
+    device_type: ClassVar[str]
+    distributed_backend: str = "gloo"
+
+    # The current index belongs to the backend and the thread, as it does in torch.cuda.
+    _current = threading.local()
+
+    def __init__(self, index: int | None = None) -> None:
+        """`index` fixes the default device. Without it, that is the current one."""
+        self._default_index = None if index is None else self._index(index)
+        self._devices: dict[int, torch.device] = {}
+        self._autocast_dtypes: dict[int, torch.dtype] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({'' if self._default_index is None else self._default_index})"
+
+    # The backend. These are callable on the class, and none of them starts a device.
+
+    @classmethod
+    def name(cls) -> str:
+        """Return the name under which the backend is registered."""
+        return cls.device_type
+
+    @classmethod
+    @abstractmethod
+    def unavailable_reason(cls) -> str | None:
+        """Return None if the backend can run here, else the cause and the remedy."""
+
+    @classmethod
+    @abstractmethod
+    def auto_device_count(cls) -> int:
+        """Return how many devices are visible."""
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return cls.unavailable_reason() is None
+
+    @classmethod
+    def parse_devices(cls, devices: Any) -> Any:
+        """Turn a selection into a list of indices: "1" is a count, "1," an index, "auto" all."""
+        return parse_indices(devices, cls.auto_device_count(), cls.name())
+
+    @classmethod
+    def get_parallel_devices(cls, devices: Any) -> list[torch.device]:
+        return [torch.device(cls.device_type, index) for index in cls.parse_devices(devices)]
+
+    @classmethod
+    def register_accelerators(cls, accelerator_registry: Any) -> None:
+        accelerator_registry.register(cls.name(), cls, description=cls.__name__)
+
+    @classmethod
+    def _suits_auto(cls) -> bool:
+        """Say whether "auto" should pick this backend. Warn here about devices that are broken."""
+        return cls.is_available()
+
+    # Choosing a device
+
+    def find_usable_devices(self, num_devices: int = -1, **options: Any) -> list[int]:
+        """Return the indices of devices to use. The options are `find_usable_cuda_devices`'s."""
+        return find_by_free_memory(self, self.auto_device_count(), num_devices, **options)
+
+    def device(self, index: Device = None) -> torch.device:
+        """Return a device of this backend, without starting it."""
+        if type(index) is not int or index not in self._devices:
+            index = self._index(index)
+            if index not in self._devices:
+                self._devices[index] = self._new_device(index)
+        return self._devices[index]
+
+    def current_device(self) -> torch.device:
+        return self.device(self._current_index())
+
+    @contextmanager
+    def use_device(self, device: Device) -> Iterator[torch.device]:
+        """Make a device current in this thread, and then the one that was current before."""
+        target, previous = self.device(device), self._current_index()
+        self._set_current_index(target.index or 0)
+        try:
+            yield target
+        finally:
+            self._set_current_index(previous)
+
+    def local_device(self) -> torch.device:
+        """Return this rank's device, or the default one outside a distributed job."""
+        from .local_rank import local_index
+
+        return self.device(local_index(self.name(), self.auto_device_count(), os.environ))
+
+    def owns(self, device: torch.device | str) -> bool:
+        """Say whether a device is of this backend's kind."""
+        return _split(device)[0] == self.device_type
+
+    def setup_device(self, device: torch.device) -> None:
+        """Make a device current. Raises `ValueError` for one of another kind."""
+        self._set_current_index(self.device(device).index or 0)
+
+    def teardown(self) -> None:
+        """Give back what the backend has cached."""
+        self.empty_cache()
+
+    # One device
+
+    @abstractmethod
+    def properties(self, device: Device = None) -> DeviceProperties: ...
+
+    @abstractmethod
+    def synchronize(self, device: Device = None) -> None:
+        """Wait for the device's work. A device that was never used is not started."""
+
+    def memory(self, device: Device = None) -> DeviceMemory:
+        return DeviceMemory(total=self.properties(device).total_memory)
+
+    def reset_peak_memory(self, device: Device = None) -> None:
+        self.device(device)
+
+    def empty_cache(self, device: Device = None) -> None:
+        """Release cached memory. A device that was never used is not started."""
+        self.device(device)
+
+    def get_device_stats(self, device: Device = None) -> dict[str, Any]:
+        """Return numbers for a logger: the known fields of `memory`."""
+        figures = asdict(self.memory(device))
+        return {f"memory.{name}": value for name, value in figures.items() if type(value) is int}
+
+    # Random numbers
+
+    def manual_seed(self, seed: int) -> None:
+        """Seed the CPU and every device of this backend."""
+        torch.default_generator.manual_seed(seed)
+
+    def get_rng_state(self, device: Device = None) -> torch.Tensor:
+        self.device(device)
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: torch.Tensor, device: Device = None) -> None:
+        self.device(device)
+        torch.set_rng_state(state)
+
+    def generator(self, seed: int | None = None, device: Device = None) -> torch.Generator:
+        """Return a new generator that random operations on the device accept."""
+        generator = self._new_generator(self.device(device))
+        return generator if seed is None else generator.manual_seed(seed)
+
+    # Precision
+
+    def autocast(self, dtype: torch.dtype | None = None) -> AbstractContextManager[Any]:
+        """Run in mixed precision: by default bfloat16 where it is native, else float16."""
+        dtype = self._autocast_dtype(dtype)
+        if dtype is torch.float32:
+            return torch.autocast(self.device_type, enabled=False)
+        return torch.autocast(self.device_type, dtype=dtype)
+
+    def grad_scaler(self, dtype: torch.dtype | None = None) -> torch.amp.GradScaler:
+        """Return the scaler that goes with `autocast(dtype)`. It is active only for float16."""
+        return torch.amp.GradScaler(self.device_type, enabled=self._autocast_dtype(dtype) is torch.float16)
+
+    def inference_mode(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode()
+
+    # For backends to override or call
+
+    def _current_index(self) -> int:
+        return getattr(self._current, self.device_type, 0)
+
+    def _set_current_index(self, index: int) -> None:
+        setattr(self._current, self.device_type, index)
+
+    def _new_device(self, index: int) -> torch.device:
+        count = self.auto_device_count()
+        if not count:
+            raise AcceleratorUnavailableError(f"{self.name()} is unavailable: {self.unavailable_reason()}")
+        if index >= count:
+            raise ValueError(
+                f"There is no {self.name()}:{index} among the {plural(count, 'device')} visible. "
+                f"Choose an index below {count}."
+            )
+        return torch.device(self.device_type, index)
+
+    def _new_generator(self, device: torch.device) -> torch.Generator:
+        return torch.Generator()
+
+    def _index(self, device: Device) -> int:
+        """Return the index that a `device` argument means. It may be past the last device."""
+        if device is None:
+            return self._current_index() if self._default_index is None else self._default_index
+        index = whole_number(device)
+        if index is None:
+            kind, index = _split(device)
+            if kind not in (self.device_type, self.name()):
+                raise ValueError(
+                    f"{type(self).__name__} drives {self.device_type} devices, not {device}. "
+                    f"Use get_accelerator({str(device)!r}) for that one."
+                )
+            return self._index(index)
+        if index < 0:
+            raise ValueError(f"The device index {index} is negative. The first device is 0.")
+        return index
+
+    def _autocast_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        if dtype is None:
+            index = self._index(None)
+            if index not in self._autocast_dtypes:
+                native = self.properties(index).supports_bfloat16
+                self._autocast_dtypes[index] = torch.bfloat16 if native else torch.float16
+            return self._autocast_dtypes[index]
+        if dtype is torch.bfloat16 or dtype is torch.float16 or dtype is torch.float32:
+            return dtype
+        raise ValueError(
+            f"{self.name()} cannot autocast to {dtype!r}. "
+            "Give torch.bfloat16, torch.float16, or torch.float32 for no casting."
+        )
+
+
+def _split(device: object) -> tuple[str, int | None]:
+    if isinstance(device, str):
+        return split_device_name(device)
+    if isinstance(device, torch.device):
+        return device.type, device.index
+    raise TypeError(f"A device is a torch.device, its string or an index, not {device!r:.60}.")
+
+
+def split_device_name(text: str) -> tuple[str, int | None]:
+    """Read "cuda" or " CUDA:1 " without torch, which knows neither our names nor other cases."""
+    kind, colon, index = (part.strip() for part in text.lower().partition(":"))
+    if colon and not (index.isdecimal() and len(index) < 9):
+        raise ValueError(f"{text!r:.60} is not a device. Write one index after the colon, as in '{kind}:0'.")
+    return kind, int(index) if colon else None

@@ -1,0 +1,132 @@
+"""NVIDIA GPUs, and AMD's under a ROCm build of torch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ..utilities.counting import is_cuda_available, num_cuda_devices, visible_inventory
+from ..utilities.exceptions import warn
+from ..utilities.host import host_memory, torch_build
+from ..utilities.usable import find_usable_cuda_devices
+from .accelerator import Device
+from .descriptions import DeviceMemory, DeviceProperties
+from .lazy_torch import torch
+from .native import NativeAccelerator
+
+__all__ = ["CUDAAccelerator", "find_usable_cuda_devices", "is_cuda_available", "num_cuda_devices"]
+
+_AMPERE = 8  # The first generation with bfloat16 and TF32.
+
+
+class CUDAAccelerator(NativeAccelerator):
+    device_type = "cuda"
+    distributed_backend = "gloo" if sys.platform == "win32" else "nccl"
+
+    _has_advised_on_precision = False
+
+    @classmethod
+    def unavailable_reason(cls) -> str | None:
+        if not num_cuda_devices():
+            return visible_inventory().problem
+        build = torch_build()
+        if not (build.cuda or build.hip):
+            installed = (
+                f"torch {build.version} was built without CUDA" if build.version else "torch is missing"
+            )
+            return f"There is a GPU, but {installed}. Install a CUDA build of torch."
+        return None
+
+    @classmethod
+    def auto_device_count(cls) -> int:
+        return num_cuda_devices()
+
+    @classmethod
+    def _suits_auto(cls) -> bool:
+        reason = cls.unavailable_reason()
+        if reason and (num_cuda_devices() or visible_inventory().faulty):
+            warn(f"Passing over CUDA. {reason}")
+        return reason is None
+
+    def find_usable_devices(self, num_devices: int = -1, **options: Any) -> list[int]:
+        return find_usable_cuda_devices(num_devices, **options)
+
+    def setup_device(self, device: torch.device) -> None:
+        super().setup_device(device)
+        self._advise_on_precision(device)
+
+    def teardown(self) -> None:
+        if self._is_initialized():
+            # First, because the workspaces go back to the cache.
+            torch._C._cuda_clearCublasWorkspaces()
+            for index in range(torch.cuda.device_count()):
+                self.empty_cache(index)
+
+    @contextmanager
+    def use_device(self, device: Device) -> Iterator[torch.device]:
+        target = self.device(device)
+        # Unlike set_device, this does not create a context on the device that it returns to.
+        with torch.cuda.device(target):
+            yield target
+
+    def properties(self, device: Device = None) -> DeviceProperties:
+        """Describe a GPU. Before CUDA has started, this does not start it."""
+        index = self.device(device).index
+        gpu = visible_inventory().visible[index]
+        return DeviceProperties(
+            name=gpu.name,
+            total_memory=gpu.capacity,
+            supports_float64=True,
+            supports_bfloat16=bool(torch_build().hip) or (gpu.capability and gpu.capability[0] >= _AMPERE),
+            supports_pinned_memory=True,
+            integrated=gpu.unified,
+            capability=gpu.capability,
+        )
+
+    def synchronize(self, device: Device = None) -> None:
+        index = self.device(device).index
+        if self._is_started(index):
+            torch.cuda.synchronize(index)
+
+    def memory(self, device: Device = None) -> DeviceMemory:
+        # Some versions of mem_get_info leave a context on the current device as well.
+        with self.use_device(device) as target:
+            figures = super().memory(target)
+        available = host_memory().available if self.properties(target).integrated else None
+        if available is None or figures.total is None:
+            return figures
+        # CUDA counts the page cache as used, though the kernel would give it up.
+        return replace(figures, free=min(available, figures.total), estimated=True)
+
+    def _is_initialized(self) -> bool:
+        return "torch" in sys.modules and torch.cuda.is_initialized()
+
+    def _is_started(self, index: int) -> bool:
+        return torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index)
+
+    def _current_index(self) -> int:
+        return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0
+
+    def _advise_on_precision(self, device: torch.device) -> None:
+        if CUDAAccelerator._has_advised_on_precision or torch_build().hip:
+            return
+        properties = self.properties(device)
+        if not properties.supports_bfloat16 or not _matmul_is_at_default_precision():
+            return
+        from .rank_zero import inform_on_rank_zero
+
+        CUDAAccelerator._has_advised_on_precision = True
+        inform_on_rank_zero(
+            f"{device} ({properties.name}) has Tensor Cores, which float32 matrix products do not use by "
+            "default. torch.set_float32_matmul_precision('high') trades some precision for speed."
+        )
+
+
+def _matmul_is_at_default_precision() -> bool:
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # The user has set it through torch's newer, per-backend switches.
+        return False

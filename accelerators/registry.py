@@ -1,0 +1,227 @@
+"""Accelerators by name: the built-in ones, plug-ins, and the choice that "auto" makes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, overload
+
+from ..utilities.exceptions import AcceleratorUnavailableError, warn
+from .accelerator import Accelerator, split_device_name
+from .cpu import CPUAccelerator
+from .cuda import CUDAAccelerator
+from .lazy_torch import torch
+
+ENTRY_POINT_GROUP = "anydevice.accelerators"
+
+# In the order in which "auto" tries them.
+_BUILT_IN: tuple[type[Accelerator], ...] = (CUDAAccelerator, CPUAccelerator)
+_ALIASES = {"dml": "directml", "rocm": "cuda"}
+_CHOICES = ("auto", "gpu")
+
+_Factory = TypeVar("_Factory", bound=Callable[..., Accelerator])
+
+
+class _Registry(Mapping[str, dict[str, Any]]):
+    """Lightning's registry, with names that ignore case and blanks, and with plug-ins."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, dict[str, Any]] = {}
+        self._broken: dict[str, str] = {}
+        self._has_plugins = False
+
+    @overload
+    def register(
+        self,
+        name: str,
+        accelerator: _Factory,
+        description: str = "",
+        override: bool = False,
+        **init_params: Any,
+    ) -> _Factory: ...
+
+    @overload
+    def register(
+        self,
+        name: str,
+        accelerator: None = None,
+        description: str = "",
+        override: bool = False,
+        **init_params: Any,
+    ) -> Callable[[_Factory], _Factory]: ...
+
+    def register(
+        self,
+        name: str,
+        accelerator: Any = None,
+        description: str = "",
+        override: bool = False,
+        **init_params: Any,
+    ) -> Any:
+        """Register a class, by a call or as a decorator. `init_params` go to its constructor."""
+        key = _key(name)
+        if not key or ":" in key or key in _CHOICES:
+            raise ValueError(f"{name!r} cannot name an accelerator. Choose a word other than auto and gpu.")
+        if key in self._entries and not override:
+            raise ValueError(
+                f"An accelerator {key!r} is already registered. Pass override=True to replace it."
+            )
+
+        def add(factory: _Factory) -> _Factory:
+            if not callable(factory):
+                raise TypeError(f"Register the class of the accelerator {key!r}, not {factory!r:.60}.")
+            self._entries[key] = {
+                "accelerator": factory,
+                "accelerator_name": key,
+                "description": description,
+                "init_params": init_params,
+            }
+            return factory
+
+        return add if accelerator is None else add(accelerator)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Return a new instance, whether or not its hardware is here."""
+        if name not in self and default is not None:
+            return default
+        entry = self[name]
+        return entry["accelerator"](**entry["init_params"])
+
+    def remove(self, name: str) -> None:
+        del self._entries[self[name]["accelerator_name"]]
+
+    def available_accelerators(self) -> set[str]:
+        """Return the registered names, whether or not their hardware is here."""
+        return set(self)
+
+    def __contains__(self, name: object) -> bool:
+        if not isinstance(name, str):
+            return False
+        if _key(name) not in self._entries:
+            self._load_plugins()
+        return _key(name) in self._entries
+
+    def __getitem__(self, name: str) -> dict[str, Any]:
+        if name not in self:
+            raise KeyError(self._describe_unknown(_key(name)))
+        return self._entries[_key(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        self._load_plugins()
+        return iter(list(self._entries))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __str__(self) -> str:
+        return f"Registered accelerators: {', '.join(self)}"
+
+    def _describe_unknown(self, name: str) -> str:
+        from difflib import get_close_matches
+
+        names = [*_CHOICES, *self]
+        close = get_close_matches(name, [*names, *_ALIASES], n=1)
+        guess = f" Did you mean {close[0]!r}?" if close else ""
+        return f"There is no accelerator {name!r:.60}.{guess} The names are {', '.join(names)}."
+
+    def _load_plugins(self) -> None:
+        """Import the plug-ins. That waits until a name is missing or all are listed, as it can be slow."""
+        if self._has_plugins:
+            return
+        self._has_plugins = True
+        from importlib.metadata import entry_points
+
+        for plugin in entry_points(group=ENTRY_POINT_GROUP):
+            try:
+                backend = plugin.load()
+                if not (isinstance(backend, type) and issubclass(backend, Accelerator)):
+                    raise TypeError("it is not a subclass of Accelerator")
+                if self._entries.get(_key(plugin.name), {}).get("accelerator") is not backend:
+                    self.register(plugin.name, backend, description=backend.__name__)
+            except (Exception, SystemExit) as error:
+                self._broken[_key(plugin.name)] = (
+                    f"The plug-in {plugin.name!r} ({plugin.value}) failed to load: "
+                    f"{type(error).__name__}: {error}. Repair or uninstall its package."
+                )
+                warn(self._broken[_key(plugin.name)])
+
+
+def _key(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"An accelerator's name is a string, not {name!r:.60}.")
+    return name.strip().lower()
+
+
+AcceleratorRegistry = _Registry()
+for _backend in _BUILT_IN:
+    _backend.register_accelerators(AcceleratorRegistry)
+
+
+def get_accelerator(name: str | torch.device = "auto") -> Accelerator:
+    """Return the accelerator for a name, a device such as "cuda:1", "gpu" or "auto".
+
+    Raises `ValueError` for an unknown name, and `AcceleratorUnavailableError` for a backend that
+    cannot run here. A backend that was asked for by name is never replaced by another.
+    """
+    if not isinstance(name, str) and not isinstance(name, torch.device):
+        raise TypeError(f"Give an accelerator's name or a torch.device, not {name!r:.60}.")
+    kind, index = split_device_name(str(name))
+    preset = os.environ.get("ANYDEVICE_ACCELERATOR", "").strip() if kind == "auto" else ""
+    if not preset:
+        return _build(kind, index)
+    try:
+        kind, preset_index = split_device_name(preset)
+        return _build(kind, preset_index if index is None else index)
+    except (ValueError, AcceleratorUnavailableError) as error:
+        raise type(error)(f"ANYDEVICE_ACCELERATOR={preset!r}: {error}") from None
+
+
+def _build(kind: str, index: int | None) -> Accelerator:
+    accelerator = _first_that_works(kind) if kind in _CHOICES else _named(kind)
+    if index is not None:
+        accelerator.device(index)
+        accelerator._default_index = index
+    return accelerator
+
+
+def _first_that_works(kind: str) -> Accelerator:
+    names = [backend.name() for backend in _BUILT_IN if kind == "auto" or backend is not CPUAccelerator]
+    passed_over = []
+    for name in filter(AcceleratorRegistry._entries.__contains__, names):
+        accelerator: Accelerator = AcceleratorRegistry.get(name)
+        if accelerator._suits_auto():
+            return accelerator
+        passed_over.append(accelerator)
+    reasons = "".join(
+        f"\n  {each.name()}: {each.unavailable_reason() or 'Used only when asked for by name.'}"
+        for each in passed_over
+    )
+    raise AcceleratorUnavailableError(f"No GPU backend works here.{reasons}")
+
+
+def _named(kind: str) -> Accelerator:
+    registry = AcceleratorRegistry
+    name = kind if kind in registry._entries else _ALIASES.get(kind, kind)
+    if name not in registry:
+        if name in registry._broken:
+            raise AcceleratorUnavailableError(registry._broken[name])
+        return _owner_of(name)
+    accelerator: Accelerator = registry.get(name)
+    if reason := accelerator.unavailable_reason():
+        raise AcceleratorUnavailableError(f"{name} is unavailable. {reason}")
+    return accelerator
+
+
+def _owner_of(device_type: str) -> Accelerator:
+    """Find a backend by its torch device type, which several may share, as with privateuseone."""
+    entries = AcceleratorRegistry.items()
+    names = [
+        name for name, entry in entries if getattr(entry["accelerator"], "device_type", None) == device_type
+    ]
+    if not names:
+        raise ValueError(AcceleratorRegistry._describe_unknown(device_type))
+    for name in names:
+        accelerator: Accelerator = AcceleratorRegistry.get(name)
+        if accelerator.owns(device_type) and accelerator.is_available():
+            return accelerator
+    return _named(names[0])

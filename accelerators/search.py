@@ -1,0 +1,76 @@
+"""`find_usable_devices` for backends that can tell no more than a device's free memory."""
+
+from __future__ import annotations
+
+import time
+from typing import Protocol
+
+from ..utilities.device_parser import parse_count
+from ..utilities.exceptions import DevicesUnavailableError, ImpossibleRequestError
+from ..utilities.units import Size, format_bytes, parse_seconds, parse_size, plural
+from .descriptions import DeviceMemory
+
+_POLL_SECONDS = 0.25
+
+
+class _Backend(Protocol):
+    def name(self) -> str: ...
+    def unavailable_reason(self) -> str | None: ...
+    def memory(self, device: int) -> DeviceMemory: ...
+
+
+def find_by_free_memory(
+    backend: _Backend,
+    visible: int,
+    num_devices: int,
+    *,
+    min_free: int | str | None = None,
+    allow_busy: bool = False,
+    timeout: float | None = 0,
+    hold: float | None = 600,
+) -> list[int]:
+    """Return the first devices that have `min_free`. `allow_busy` and `hold` have no effect here."""
+    count = parse_count(num_devices)
+    needed = None if min_free is None else parse_size(min_free, "min_free")
+    give_up = time.monotonic() + parse_seconds(timeout, "timeout")
+    parse_seconds(hold, "hold")
+    if count == 0:
+        return []
+    if not visible:
+        raise ValueError(f"No {backend.name()} device is visible: {backend.unavailable_reason()}")
+    if count > visible:
+        raise ValueError(
+            f"{count} {backend.name()} devices were requested and {visible} visible. Ask for fewer."
+        )
+    if needed is None or needed == Size():
+        return list(range(visible if count == -1 else count))
+    while True:
+        memory = [backend.memory(index) for index in range(visible)]
+        shortfalls = [_shortfall(figures, needed) for figures in memory]
+        usable = [index for index, shortfall in enumerate(shortfalls) if shortfall is None]
+        if len(usable) >= abs(count):
+            return usable if count == -1 else usable[:count]
+        possible = sum(_could_fit(figures, needed) for figures in memory) >= abs(count)
+        if not possible or time.monotonic() >= give_up:
+            break
+        time.sleep(_POLL_SECONDS)
+    if count == -1:
+        return []
+    reasons: dict[int | str, str] = {index: text or "usable" for index, text in enumerate(shortfalls)}
+    lines = [
+        f"{plural(count, 'device')} requested and {len(usable)} usable.",
+        *(f"  {backend.name()}:{index}  {text}" for index, text in reasons.items()),
+        "Lower min_free, or wait with timeout=." if possible else "Lower min_free, or leave it out.",
+    ]
+    raise (DevicesUnavailableError if possible else ImpossibleRequestError)("\n".join(lines), reasons)
+
+
+def _shortfall(memory: DeviceMemory, needed: Size) -> str | None:
+    wanted = needed.of(memory.total)
+    if memory.free is None or wanted is None:
+        return "its free memory is unknown, so min_free cannot be checked"
+    return None if memory.free >= wanted else f"{format_bytes(memory.free)} free, and {needed} is needed"
+
+
+def _could_fit(memory: DeviceMemory, needed: Size) -> bool:
+    return memory.free is not None and (needed.of(memory.total) or 0) <= (memory.total or 0)

@@ -1,0 +1,36 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+from machine import Machine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """Both simulators are built from source. Without a compiler their tests skip, but not in CI."""
+    if not (shutil.which("cc") and shutil.which("c++")):
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("the simulators need cc and c++")
+
+
+@pytest.fixture(autouse=True)
+def private_ledger(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYDEVICE_DIR", str(tmp_path / "ledger"))
+
+
+@pytest.fixture
+def machine(compiler, tmp_path):
+    """Return a function that boots a simulated NVIDIA machine: `machine("busy-lab")`."""
+    booted = []
+
+    def boot(fleet, **options):
+        booted.append(Machine(fleet, tmp_path / f"machine-{len(booted)}", **options))
+        return booted[-1]
+
+    yield boot
+    for each in booted:
+        each.shut_down()

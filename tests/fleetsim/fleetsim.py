@@ -1,0 +1,382 @@
+#!/usr/bin/env python3
+"""Run a command on a simulated NVIDIA driver.
+
+    fleetsim.py FLEET [--state DIR] [--cudart] -- COMMAND...
+
+FLEET is a JSON file, or the name of one in fleets/. See README.md.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import fcntl
+import hashlib
+import json
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+__all__ = ["Event", "build", "environment", "events", "gpu_uuid", "load", "mig_uuid"]
+
+HERE = Path(__file__).resolve().parent
+MIB = 1 << 20
+
+Fleet = Mapping[str, Any] | str | os.PathLike[str]
+
+# These limits and codes mirror src/machine.h.
+_MAX_DEVICES, _MAX_FOREIGN, _MAX_LINKS, _MAX_GPUS, _MAX_INSTANCES = 128, 16, 18, 16, 7
+_LINK_DOWN, _LINK_TO_SWITCH = -1, -2
+_MIG_UNSUPPORTED, _MIG_DISABLED, _MIG_ENABLED = range(3)
+_DRIVERS = {"ok": 0, "not_loaded": 1, "version_mismatch": 2, "absent": 1}
+_MODES = {"default": 0, "prohibited": 2, "exclusive_process": 3}
+_FAULTS = {
+    "lost": 1 << 0,
+    "nvml_hang": 1 << 1,
+    "context_hang": 1 << 2,
+    "ecc_uncorrectable": 1 << 3,
+    "no_permission": 1 << 4,
+    "memory_unsupported": 1 << 5,
+    "remap_pending": 1 << 6,
+    "hidden_processes": 1 << 7,
+    "cuinit_fails": 1 << 8,
+    "mig_unprivileged": 1 << 9,
+}
+
+# Above the largest pid Linux hands out, so a foreign process is never a real one.
+_FIRST_FOREIGN_PID = 5_000_000
+
+# Every key a fleet may use, with its default. None means that it is derived.
+_FLEET: dict[str, Any] = {
+    "description": "",
+    "driver": "ok",
+    "driver_version": "580.95.05",
+    "cuda_version": 13000,
+    "context_mib": 450,
+    "cpus_per_node": 32,
+    "mig_enumeration": "single",
+    "latency_ms": {},
+    "defaults": {},
+    "gpus": [],
+}
+_LATENCY: dict[str, Any] = {"nvml_init": 0, "cu_init_per_gpu": 0, "context": 0}
+_GPU: dict[str, Any] = {
+    "name": "NVIDIA H100 80GB HBM3",
+    "uuid": None,
+    "minor_number": None,
+    "memory_mib": 81559,
+    "reserved_mib": 480,
+    "used_mib": 0,
+    "processes": [],
+    "utilization": 0,
+    "temperature": 32,
+    "watts": 70,
+    "compute_mode": "default",
+    "capability": [9, 0],
+    "multiprocessors": 132,
+    "speed": None,
+    "ecc": True,
+    "mig_capable": True,
+    "mig": None,
+    "nvlink": [],
+    "numa_node": 0,
+    "pcie_switch": None,
+    "faults": [],
+}
+_INSTANCE: dict[str, Any] = {"profile": "1g.10gb", "memory_mib": 9984, "used_mib": 0, "processes": []}
+_PROCESS: dict[str, Any] = {"pid": None, "memory_mib": 450, "type": "compute"}
+
+
+def _integers(names: str) -> list[tuple[str, Any]]:
+    return [(name, ctypes.c_int64) for name in names.split()]
+
+
+class _Process(ctypes.Structure):
+    _fields_ = _integers("pid bytes graphics")
+
+
+class _Device(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 96),
+        ("uuid", ctypes.c_char * 48),
+        *_integers("gpu bus minor_number total reserved unattributed"),
+        *_integers("utilization temperature watts compute_mode faults"),
+        *_integers("major minor multiprocessors speed ecc mig_mode gpu_instance"),
+        *_integers("numa_node pcie_switch link_count"),
+        ("links", ctypes.c_int64 * _MAX_LINKS),
+        *_integers("foreign_count"),
+        ("foreign", _Process * _MAX_FOREIGN),
+    )
+
+
+class _Machine(ctypes.Structure):
+    _fields_ = (
+        ("driver_version", ctypes.c_char * 32),
+        *_integers("driver cuda_version context_bytes cpus_per_node many_mig"),
+        *_integers("nvml_init_us cu_init_us_per_gpu context_us gpu_count device_count"),
+        ("devices", _Device * _MAX_DEVICES),
+    )
+
+
+class Event(TypedDict):
+    """One line of the event log."""
+
+    time: float
+    pid: int
+    call: str
+    gpu: int | None
+    uuid: str | None
+    result: int
+    bytes: int
+    others: list[int]
+
+
+def gpu_uuid(index: int) -> str:
+    """Return the default UUID of the GPU with this NVML index."""
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'fleetsim/{index}')}"
+
+
+def mig_uuid(index: int, instance: int) -> str:
+    """Return the UUID of a GPU's MIG instance; both count from zero."""
+    return f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'fleetsim/{index}/{instance}')}"
+
+
+def load(fleet: Fleet) -> dict[str, Any]:
+    """Return a fleet given as a mapping, a path, or the name of a bundled fleet."""
+    if isinstance(fleet, Mapping):
+        return dict(fleet)
+    bundled = HERE / "fleets" / f"{os.fspath(fleet).removesuffix('.json')}.json"
+    path = bundled if bundled.is_file() and not Path(fleet).is_file() else Path(fleet)
+    return dict(json.loads(path.read_text()))
+
+
+def _complete(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(given.keys() - defaults.keys()):
+        raise ValueError(f"unknown keys {unknown}; expected some of {sorted(defaults)}")
+    return {**defaults, **given}
+
+
+def _choose(name: str, choices: Mapping[str, int]) -> int:
+    if name not in choices:
+        raise ValueError(f"unknown value {name!r}; expected one of {sorted(choices)}")
+    return choices[name]
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _given(value: Any, fallback: Any) -> Any:
+    return fallback if value is None else value
+
+
+def _pack_usage(device: _Device, spec: Mapping[str, Any], position: int) -> None:
+    _require(len(spec["processes"]) <= _MAX_FOREIGN, f"at most {_MAX_FOREIGN} processes per device")
+    device.total = spec["memory_mib"] * MIB
+    device.unattributed = spec["used_mib"] * MIB
+    device.foreign_count = len(spec["processes"])
+    for number, given in enumerate(spec["processes"]):
+        process = _complete(given, _PROCESS)
+        device.foreign[number] = _Process(
+            _given(process["pid"], _FIRST_FOREIGN_PID + 100 * position + number),
+            process["memory_mib"] * MIB,
+            _choose(process["type"], {"compute": 0, "graphics": 1}),
+        )
+
+
+def _pack_links(device: _Device, peers: str | list[int], gpu_count: int) -> None:
+    """Spread the links evenly over the peers; any left over are down."""
+    if peers == "switch":
+        links = [_LINK_TO_SWITCH] * _MAX_LINKS
+    else:
+        _require(all(peer in range(gpu_count) for peer in peers), f"bad nvlink peers {peers!r}")
+        links = [int(peer) for peer in peers for _ in range(max(1, 12 // len(peers)))]
+    device.link_count = _MAX_LINKS if links else 0
+    device.links[:] = links + [_LINK_DOWN] * (_MAX_LINKS - len(links))
+
+
+def _pack_gpu(gpu: Mapping[str, Any], index: int, gpu_count: int) -> _Device:
+    name = _given(gpu["uuid"], gpu_uuid(index))
+    _require(re.fullmatch(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", name), f"bad uuid {name!r}")
+    major, minor = gpu["capability"]
+    mig_off = _MIG_DISABLED if gpu["mig_capable"] else _MIG_UNSUPPORTED
+    device = _Device(
+        name=gpu["name"].encode()[:64],
+        uuid=name.encode(),
+        gpu=index,
+        bus=0x18 + 0x0D * index,
+        minor_number=_given(gpu["minor_number"], index),
+        reserved=gpu["reserved_mib"] * MIB,
+        compute_mode=_choose(gpu["compute_mode"], _MODES),
+        faults=sum(_choose(fault, _FAULTS) for fault in set(gpu["faults"])),
+        major=major,
+        minor=minor,
+        speed=_given(gpu["speed"], (major * 10 + minor) * 1000 + gpu["multiprocessors"]),
+        mig_mode=mig_off if gpu["mig"] is None else _MIG_ENABLED,
+        pcie_switch=_given(gpu["pcie_switch"], -1 - index),
+        **{
+            key: gpu[key]
+            for key in ("utilization", "temperature", "watts", "multiprocessors", "ecc", "numa_node")
+        },
+    )
+    _pack_usage(device, gpu, index)
+    _pack_links(device, gpu["nvlink"], gpu_count)
+    return device
+
+
+def _pack_instance(parent: _Device, instance: Mapping[str, Any], number: int, position: int) -> _Device:
+    device = _Device.from_buffer_copy(parent)
+    device.name = parent.name + f" MIG {instance['profile']}".encode()[:31]
+    device.uuid = mig_uuid(parent.gpu, number).encode()
+    device.multiprocessors = parent.multiprocessors // 8 * int(instance["profile"].partition("g")[0])
+    device.gpu_instance = number + 1
+    device.mig_mode = _MIG_UNSUPPORTED
+    device.reserved = device.link_count = 0
+    _pack_usage(device, instance, position)
+    return device
+
+
+def _pack(fleet: Mapping[str, Any]) -> bytes:
+    defaults = _complete(fleet["defaults"], _GPU)
+    gpus = [_complete(gpu, defaults) for gpu in fleet["gpus"]]
+    _require(len(gpus) <= _MAX_GPUS, f"at most {_MAX_GPUS} GPUs")
+    devices = [_pack_gpu(gpu, index, len(gpus)) for index, gpu in enumerate(gpus)]
+    for index, gpu in enumerate(gpus):
+        for number, instance in enumerate(gpu["mig"] or []):
+            _require(number < _MAX_INSTANCES, f"at most {_MAX_INSTANCES} MIG instances per GPU")
+            devices.append(
+                _pack_instance(devices[index], _complete(instance, _INSTANCE), number, len(devices))
+            )
+    latency = _complete(fleet["latency_ms"], _LATENCY)
+    machine = _Machine(
+        driver_version=fleet["driver_version"].encode()[:31],
+        driver=_choose(fleet["driver"], _DRIVERS),
+        cuda_version=fleet["cuda_version"],
+        context_bytes=fleet["context_mib"] * MIB,
+        cpus_per_node=fleet["cpus_per_node"],
+        many_mig=_choose(fleet["mig_enumeration"], {"single": 0, "all": 1}),
+        nvml_init_us=round(latency["nvml_init"] * 1000),
+        cu_init_us_per_gpu=round(latency["cu_init_per_gpu"] * 1000),
+        context_us=round(latency["context"] * 1000),
+        gpu_count=len(gpus),
+        device_count=len(devices),
+    )
+    machine.devices[: len(devices)] = devices
+    return bytes(machine)
+
+
+def _compile(directory: Path) -> None:
+    source = HERE / "src"
+    shared = [source / name for name in ("machine.c", "ledger.c", "events.c")]
+    libraries: dict[str, Sequence[str | Path]] = {
+        "libnvidia-ml.so.1": [*shared, *sorted(source.glob("nvml_*.c"))],
+        "libcuda.so.1": [*shared, *sorted(source.glob("cuda_*.c"))],
+        "libfleetsim-cudart.so": [
+            source / "cudart.c",
+            directory / "libcuda.so.1",
+            "-ldl",
+            "-Wl,-rpath,$ORIGIN",
+        ],
+    }
+    flags = ["-std=gnu11", "-D_GNU_SOURCE", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"]
+    for name, inputs in libraries.items():
+        command = ["cc", *flags, f"-Wl,-soname,{name}", "-o", str(directory / name), *map(str, inputs)]
+        subprocess.run(command, check=True)
+
+
+def build() -> Path:
+    """Compile the libraries unless they are cached, and return their directory."""
+    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
+    for path in [Path(__file__), *sorted((HERE / "src").glob("*.[ch]"))]:
+        digest.update(path.name.encode() + path.read_bytes())
+    cache = Path(tempfile.gettempdir()) / f"fleetsim-{os.getuid()}"
+    cache.mkdir(mode=0o700, exist_ok=True)
+    if cache.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{cache} belongs to another user")
+    target = cache / digest.hexdigest()[:16]
+    with open(cache / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                staging = Path(scratch, "lib")
+                staging.mkdir()
+                _compile(staging)
+                staging.rename(target)
+    return target
+
+
+def _prepend(variable: str, path: Path) -> dict[str, str]:
+    return {variable: os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))}
+
+
+def environment(fleet: Fleet, state_dir: str | os.PathLike[str], *, cudart: bool = False) -> dict[str, str]:
+    """Set up a machine in `state_dir` and return the variables to add to a child's environment.
+
+    Calling this again with another fleet changes the machine under its running processes.
+    `cudart` also preloads the runtime stand-in that a CUDA 13 build of PyTorch needs.
+    """
+    spec = _complete(load(fleet), _FLEET)
+    machine = _pack(spec)
+    state = Path(state_dir).resolve()
+    state.mkdir(parents=True, exist_ok=True)
+    # Overwritten in place and never truncated, because running processes have it mapped.
+    with open(os.open(state / "machine", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(machine)
+    variables = {"FLEETSIM_STATE": str(state)}
+    if spec["driver"] != "absent":
+        libraries = build()
+        variables |= _prepend("LD_LIBRARY_PATH", libraries)
+        if cudart:
+            variables |= _prepend("LD_PRELOAD", libraries / "libfleetsim-cudart.so")
+    return variables
+
+
+def events(state_dir: str | os.PathLike[str], call: str | None = None) -> list[Event]:
+    """Return the machine's event log, or only the entries for one call."""
+    path = Path(state_dir, "events.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [event for event in map(json.loads, lines) if call in (None, event["call"])]
+
+
+def _run(command: Sequence[str], env: Mapping[str, str]) -> int:
+    """Run a command to its end, so that the caller can clean up after it."""
+    with subprocess.Popen(command, env=env) as child:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
+        signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s FLEET [--state DIR] [--cudart] -- COMMAND...",
+        description="Run a command on a simulated NVIDIA driver.",
+    )
+    parser.add_argument("fleet", help="a JSON file, or the name of one in fleets/")
+    parser.add_argument("--state", metavar="DIR", help="commands given the same DIR share one machine")
+    parser.add_argument("--cudart", action="store_true", help="preload the runtime stand-in for PyTorch")
+    split = argv.index("--") if "--" in argv else len(argv)
+    options, command = parser.parse_args(argv[:split]), list(argv[split + 1 :])
+    if not command:
+        parser.error("give a command after --")
+    try:
+        if options.state:
+            variables = environment(options.fleet, options.state, cudart=options.cudart)
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            os.execvpe(command[0], command, os.environ | variables)
+        with tempfile.TemporaryDirectory(prefix="fleetsim-state-") as state:
+            return _run(command, os.environ | environment(options.fleet, state, cudart=options.cudart))
+    except (OSError, TypeError, ValueError, subprocess.CalledProcessError) as error:
+        parser.exit(2, f"fleetsim: {error}\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,37 @@
+"""The errors that callers may catch, and the one way in which the library warns."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_OWN_FOLDERS = (_HERE + os.sep, os.path.join(os.path.dirname(_HERE), "accelerators", ""))
+
+
+class AcceleratorUnavailableError(RuntimeError):
+    """An accelerator that was asked for by name cannot run here."""
+
+
+class DevicesUnavailableError(RuntimeError):
+    """Too few devices are usable.
+
+    `reasons` says how each device stands. Its keys are ordinals, or a name for a GPU that has none.
+    """
+
+    def __init__(self, message: str, reasons: dict[int | str, str] | None = None) -> None:
+        super().__init__(message)
+        self.reasons = reasons or {}
+
+
+class ImpossibleRequestError(DevicesUnavailableError):
+    """Waiting would not help: too few of the devices are healthy and large enough."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called the library, however deep the call has gone."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

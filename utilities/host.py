@@ -1,0 +1,63 @@
+"""Facts about this machine and its torch that can be had without importing torch."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from importlib.util import find_spec
+from typing import NamedTuple
+
+
+class HostMemory(NamedTuple):
+    total: int | None
+    available: int | None
+
+
+class TorchBuild(NamedTuple):
+    """torch's version, and that of each toolkit it was built with."""
+
+    version: str | None = None
+    cuda: str | None = None
+    hip: str | None = None
+    xpu: str | None = None
+
+
+def read_text(path: str) -> str:
+    """Return a small system file, or "" if it is gone, forbidden or not on this platform."""
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def host_memory() -> HostMemory:
+    """Return the RAM, and how much of it can be had, counting the cache that the kernel would drop."""
+    kib = dict(re.findall(r"^(MemTotal|MemAvailable):\s*(\d+)", read_text("/proc/meminfo"), re.MULTILINE))
+    if len(kib) == 2:
+        return HostMemory(int(kib["MemTotal"]) * 1024, int(kib["MemAvailable"]) * 1024)
+    if sys.platform == "win32":
+        return HostMemory(None, None)
+    return HostMemory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), None)
+
+
+def is_wsl() -> bool:
+    return sys.platform == "linux" and "microsoft" in os.uname().release.lower()
+
+
+@functools.cache
+def torch_build() -> TorchBuild:
+    """Describe the installed torch from its `version.py`. Every field is None if there is no torch."""
+    if loaded := sys.modules.get("torch.version"):
+        found = vars(loaded)
+    else:
+        spec = None if "torch" in sys.modules else find_spec("torch")
+        source = (
+            read_text(os.path.join(os.path.dirname(spec.origin), "version.py"))
+            if spec and spec.origin
+            else ""
+        )
+        found = dict(re.findall(r"""^(\w+)[^=\n]*= *['"]([^'"]+)""", source, re.MULTILINE))
+    return TorchBuild(*(found.get(name) for name in ("__version__", "cuda", "hip", "xpu")))
