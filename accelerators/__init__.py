@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from .cpu import CPUAccelerator
     from .cuda import CUDAAccelerator
     from .descriptions import DeviceMemory, DeviceProperties
+    from .directml import DirectMLAccelerator
     from .native import NativeAccelerator
+    from .redirect import redirect_cuda
     from .registry import AcceleratorRegistry, get_accelerator
 else:
     __getattr__ = exporter(
@@ -26,11 +28,13 @@ else:
             "DeviceMemory": ".descriptions",
             "DeviceProperties": ".descriptions",
             "DevicesUnavailableError": "..utilities.exceptions",
+            "DirectMLAccelerator": ".directml",
             "NativeAccelerator": ".native",
             "find_usable_cuda_devices": "..utilities.usable",
             "get_accelerator": ".registry",
             "is_cuda_available": "..utilities.counting",
             "num_cuda_devices": "..utilities.counting",
+            "redirect_cuda": ".redirect",
         },
     )
 
@@ -43,9 +47,11 @@ __all__ = [
     "DeviceMemory",
     "DeviceProperties",
     "DevicesUnavailableError",
+    "DirectMLAccelerator",
     "NativeAccelerator",
     "find_usable_cuda_devices",
     "get_accelerator",
     "is_cuda_available",
     "num_cuda_devices",
+    "redirect_cuda",
 ]

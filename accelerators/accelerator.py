@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from .lazy_torch import torch
 from .search import find_by_free_memory
 
 Device: TypeAlias = "torch.device | str | int | None"
+
+ALIASES = {"dml": "directml", "rocm": "cuda"}
 
 
 class Accelerator(ABC):
@@ -36,9 +39,11 @@ class Accelerator(ABC):
 
     def __init__(self, index: int | None = None) -> None:
         """`index` fixes the default device. Without it, that is the current one."""
-        self._default_index = None if index is None else self._index(index)
-        self._devices: dict[int, torch.device] = {}
-        self._autocast_dtypes: dict[int, torch.dtype] = {}
+        self._default_index: int | None = None
+        self._devices: dict[object, torch.device] = {}  # By every spelling that holds an index.
+        self._autocast_dtypes: dict[object, torch.dtype] = {}  # By index, or by the dtype asked for.
+        if index is not None:
+            self._default_index = self._index(index)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'' if self._default_index is None else self._default_index})"
@@ -86,15 +91,20 @@ class Accelerator(ABC):
 
     def find_usable_devices(self, num_devices: int = -1, **options: Any) -> list[int]:
         """Return the indices of devices to use. The options are `find_usable_cuda_devices`'s."""
-        return find_by_free_memory(self, self.auto_device_count(), num_devices, **options)
+        return find_by_free_memory(self, self._by_preference(), num_devices, **options)
 
     def device(self, index: Device = None) -> torch.device:
         """Return a device of this backend, without starting it."""
-        if type(index) is not int or index not in self._devices:
-            index = self._index(index)
-            if index not in self._devices:
-                self._devices[index] = self._new_device(index)
-        return self._devices[index]
+        if index is None and (index := self._default_index) is None:
+            index = self._current_index()
+        kind = type(index)  # Exactly, since True and 1.0 would find the entry for 1.
+        if (kind is int or kind is torch.device or kind is str) and (known := self._devices.get(index)):
+            return known
+        number = self._index(index)
+        device = self._devices[number] = self._devices.get(number) or self._new_device(number)
+        if (kind is torch.device or kind is str) and _split(index)[1] is not None:
+            self._devices[index] = device
+        return device
 
     def current_device(self) -> torch.device:
         return self.device(self._current_index())
@@ -117,7 +127,7 @@ class Accelerator(ABC):
 
     def owns(self, device: torch.device | str) -> bool:
         """Say whether a device is of this backend's kind."""
-        return _split(device)[0] == self.device_type
+        return self._answers_to(_split(device)[0])
 
     def setup_device(self, device: torch.device) -> None:
         """Make a device current. Raises `ValueError` for one of another kind."""
@@ -125,7 +135,9 @@ class Accelerator(ABC):
 
     def teardown(self) -> None:
         """Give back what the backend has cached."""
-        self.empty_cache()
+        if self._in_use():
+            for index in range(self.auto_device_count()):
+                self.empty_cache(index)
 
     # One device
 
@@ -181,12 +193,25 @@ class Accelerator(ABC):
 
     def grad_scaler(self, dtype: torch.dtype | None = None) -> torch.amp.GradScaler:
         """Return the scaler that goes with `autocast(dtype)`. It is active only for float16."""
-        return torch.amp.GradScaler(self.device_type, enabled=self._autocast_dtype(dtype) is torch.float16)
+        enabled = self._autocast_dtype(dtype) is torch.float16
+        if not enabled or self._runs_torch_scaler():
+            return torch.amp.GradScaler(self.device_type, enabled=enabled)
+        from .scaler import PortableGradScaler
+
+        return PortableGradScaler(self.device_type)
 
     def inference_mode(self) -> AbstractContextManager[Any]:
         return torch.inference_mode()
 
     # For backends to override or call
+
+    def _in_use(self) -> bool:
+        """Say whether this process may have used the backend. Must neither start nor count it."""
+        return "torch" in sys.modules
+
+    def _by_preference(self) -> list[int]:
+        """Return the index of every device, the best first."""
+        return list(range(self.auto_device_count()))
 
     def _current_index(self) -> int:
         return getattr(self._current, self.device_type, 0)
@@ -197,7 +222,7 @@ class Accelerator(ABC):
     def _new_device(self, index: int) -> torch.device:
         count = self.auto_device_count()
         if not count:
-            raise AcceleratorUnavailableError(f"{self.name()} is unavailable: {self.unavailable_reason()}")
+            raise AcceleratorUnavailableError(f"{self.name()} is unavailable. {self.unavailable_reason()}")
         if index >= count:
             raise ValueError(
                 f"There is no {self.name()}:{index} among the {plural(count, 'device')} visible. "
@@ -208,6 +233,9 @@ class Accelerator(ABC):
     def _new_generator(self, device: torch.device) -> torch.Generator:
         return torch.Generator()
 
+    def _answers_to(self, kind: str) -> bool:
+        return kind == self.device_type or self.name() in (kind, ALIASES.get(kind))
+
     def _index(self, device: Device) -> int:
         """Return the index that a `device` argument means. It may be past the last device."""
         if device is None:
@@ -215,7 +243,7 @@ class Accelerator(ABC):
         index = whole_number(device)
         if index is None:
             kind, index = _split(device)
-            if kind not in (self.device_type, self.name()):
+            if not self._answers_to(kind):
                 raise ValueError(
                     f"{type(self).__name__} drives {self.device_type} devices, not {device}. "
                     f"Use get_accelerator({str(device)!r}) for that one."
@@ -226,18 +254,34 @@ class Accelerator(ABC):
         return index
 
     def _autocast_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
-        if dtype is None:
-            index = self._index(None)
-            if index not in self._autocast_dtypes:
-                native = self.properties(index).supports_bfloat16
-                self._autocast_dtypes[index] = torch.bfloat16 if native else torch.float16
-            return self._autocast_dtypes[index]
-        if dtype is torch.bfloat16 or dtype is torch.float16 or dtype is torch.float32:
-            return dtype
-        raise ValueError(
-            f"{self.name()} cannot autocast to {dtype!r}. "
-            "Give torch.bfloat16, torch.float16, or torch.float32 for no casting."
-        )
+        if dtype is not None and type(dtype) is not torch.dtype:
+            raise TypeError(f"dtype must be a torch.dtype, such as torch.float16, not {dtype!r:.60}.")
+        key = self._index(None) if dtype is None else dtype
+        if known := self._autocast_dtypes.get(key):
+            return known
+        device = self.device()
+        dtype = dtype or self._default_autocast_dtype(device)
+        if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise ValueError(
+                f"{self.name()} cannot autocast to {dtype}. "
+                "Give torch.bfloat16, torch.float16, or torch.float32 for no casting."
+            )
+        self._prepare_autocast(dtype)
+        self._autocast_dtypes[key] = dtype
+        return dtype
+
+    def _default_autocast_dtype(self, device: torch.device) -> torch.dtype:
+        return torch.bfloat16 if self.properties(device).supports_bfloat16 else torch.float16
+
+    def _prepare_autocast(self, dtype: torch.dtype) -> None:
+        """Make autocast work in this dtype, or raise. torch would only warn, and run in float32."""
+        module = getattr(torch, self.device_type, None)
+        supported = getattr(module, "get_amp_supported_dtype", lambda: [dtype])()
+        if dtype is not torch.float32 and dtype not in supported:
+            raise ValueError(f"{self.name()} cannot autocast to {dtype}. Choose among {supported}.")
+
+    def _runs_torch_scaler(self) -> bool:
+        return bool(self.properties().supports_float64)
 
 
 def _split(device: object) -> tuple[str, int | None]:

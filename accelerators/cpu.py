@@ -37,7 +37,7 @@ class CPUAccelerator(Accelerator):
 
     def find_usable_devices(self, num_devices: int = -1, **options: Any) -> list[int]:
         processes = min(max(parse_count(num_devices), 1), MAX_DEVICES)
-        return find_by_free_memory(self, processes, num_devices, **options)
+        return find_by_free_memory(self, list(range(processes)), num_devices, **options)
 
     def local_device(self) -> torch.device:
         return self.device()

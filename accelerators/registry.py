@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
-from .accelerator import Accelerator, split_device_name
+from .accelerator import ALIASES, Accelerator, split_device_name
 from .cpu import CPUAccelerator
 from .cuda import CUDAAccelerator
+from .directml import DirectMLAccelerator
 from .lazy_torch import torch
 
 ENTRY_POINT_GROUP = "anydevice.accelerators"
 
 # In the order in which "auto" tries them.
-_BUILT_IN: tuple[type[Accelerator], ...] = (CUDAAccelerator, CPUAccelerator)
-_ALIASES = {"dml": "directml", "rocm": "cuda"}
+_BUILT_IN: tuple[type[Accelerator], ...] = (CUDAAccelerator, DirectMLAccelerator, CPUAccelerator)
 _CHOICES = ("auto", "gpu")
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Accelerator])
@@ -120,7 +120,7 @@ class _Registry(Mapping[str, dict[str, Any]]):
         from difflib import get_close_matches
 
         names = [*_CHOICES, *self]
-        close = get_close_matches(name, [*names, *_ALIASES], n=1)
+        close = get_close_matches(name, [*names, *ALIASES], n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
         return f"There is no accelerator {name!r:.60}.{guess} The names are {', '.join(names)}."
 
@@ -201,7 +201,7 @@ def _first_that_works(kind: str) -> Accelerator:
 
 def _named(kind: str) -> Accelerator:
     registry = AcceleratorRegistry
-    name = kind if kind in registry._entries else _ALIASES.get(kind, kind)
+    name = kind if kind in registry._entries else ALIASES.get(kind, kind)
     if name not in registry:
         if name in registry._broken:
             raise AcceleratorUnavailableError(registry._broken[name])

@@ -21,7 +21,7 @@ class _Backend(Protocol):
 
 def find_by_free_memory(
     backend: _Backend,
-    visible: int,
+    candidates: list[int],
     num_devices: int,
     *,
     min_free: int | str | None = None,
@@ -29,27 +29,27 @@ def find_by_free_memory(
     timeout: float | None = 0,
     hold: float | None = 600,
 ) -> list[int]:
-    """Return the first devices that have `min_free`. `allow_busy` and `hold` have no effect here."""
-    count = parse_count(num_devices)
+    """Return the first candidates that have `min_free`, ascending. `allow_busy` and `hold` do nothing."""
+    count, visible = parse_count(num_devices), len(candidates)
     needed = None if min_free is None else parse_size(min_free, "min_free")
     give_up = time.monotonic() + parse_seconds(timeout, "timeout")
     parse_seconds(hold, "hold")
     if count == 0:
         return []
     if not visible:
-        raise ValueError(f"No {backend.name()} device is visible: {backend.unavailable_reason()}")
+        raise ValueError(f"No {backend.name()} device is visible. {backend.unavailable_reason()}")
     if count > visible:
         raise ValueError(
             f"{count} {backend.name()} devices were requested and {visible} visible. Ask for fewer."
         )
     if needed is None or needed == Size():
-        return list(range(visible if count == -1 else count))
+        return sorted(candidates if count == -1 else candidates[:count])
     while True:
         memory = [backend.memory(index) for index in range(visible)]
         shortfalls = [_shortfall(figures, needed) for figures in memory]
-        usable = [index for index, shortfall in enumerate(shortfalls) if shortfall is None]
+        usable = [index for index in candidates if shortfalls[index] is None]
         if len(usable) >= abs(count):
-            return usable if count == -1 else usable[:count]
+            return sorted(usable if count == -1 else usable[:count])
         possible = sum(_could_fit(figures, needed) for figures in memory) >= abs(count)
         if not possible or time.monotonic() >= give_up:
             break

@@ -1,0 +1,65 @@
+"""Importing torch-directml, and saying why that cannot be done."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from ...utilities.host import is_wsl, torch_build
+from ..lazy_torch import torch
+from . import dxcore
+
+_WRONG_SYSTEM = "DirectML runs only on Windows and WSL 2. Choose another accelerator on this system."
+_PINNED_TORCH = "2.4.1"
+
+
+class Package(NamedTuple):
+    module: Any = None
+    count: int = 0
+    problem: str | None = None
+    broken: bool = False  # It is installed, on a system where it should work.
+
+
+def is_imported() -> bool:
+    return sys.modules.get("torch_directml") is not None
+
+
+@functools.cache
+def load() -> Package:
+    """Import and count once, as the package itself does. It loads torch, so rule out what we can first."""
+    if not is_imported():
+        right_system = sys.platform == "win32" or is_wsl()
+        if not find_spec("torch_directml"):
+            missing = "torch-directml is not installed. Run: pip install 'anydevice[directml]'"
+            return Package(problem=missing if right_system else _WRONG_SYSTEM)
+        if not right_system and dxcore.library() is None:
+            return Package(problem=_WRONG_SYSTEM)
+    try:
+        if not is_imported() and hasattr(torch, torch._C._get_privateuse1_backend_name()):
+            return Package(
+                problem="Another torch plug-in holds the one privateuseone slot, which torch-directml "
+                "needs. Use a process that does not import that plug-in."
+            )
+        module = import_module("torch_directml")
+        count = int(module.device_count())
+    except Exception as error:  # OSError without Direct3D, ImportError on another torch, RuntimeError.
+        return Package(problem=_describe_failure(error), broken=True)
+    if not count:
+        return Package(
+            problem="torch-directml finds no DirectX 12 adapter. "
+            "Update the graphics driver, and check DML_VISIBLE_DEVICES."
+        )
+    return Package(module, count)
+
+
+def _describe_failure(error: Exception) -> str:
+    version = torch_build().version or "missing"
+    remedy = (
+        "Update the graphics driver, and under WSL run `wsl --update`."
+        if isinstance(error, OSError) or version.startswith(_PINNED_TORCH)
+        else f"It is built for torch {_PINNED_TORCH}, and torch is {version}. Reinstall torch-directml."
+    )
+    return f"torch-directml failed to start ({type(error).__name__}: {error}). {remedy}"
