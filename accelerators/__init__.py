@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from .cuda import CUDAAccelerator
     from .descriptions import DeviceMemory, DeviceProperties
     from .directml import DirectMLAccelerator
+    from .mps import MPSAccelerator
     from .native import NativeAccelerator
     from .redirect import redirect_cuda
     from .registry import AcceleratorRegistry, get_accelerator
+    from .xpu import XPUAccelerator
 else:
     __getattr__ = exporter(
         __name__,
@@ -29,7 +31,9 @@ else:
             "DeviceProperties": ".descriptions",
             "DevicesUnavailableError": "..utilities.exceptions",
             "DirectMLAccelerator": ".directml",
+            "MPSAccelerator": ".mps",
             "NativeAccelerator": ".native",
+            "XPUAccelerator": ".xpu",
             "find_usable_cuda_devices": "..utilities.usable",
             "get_accelerator": ".registry",
             "is_cuda_available": "..utilities.counting",
@@ -48,7 +52,9 @@ __all__ = [
     "DeviceProperties",
     "DevicesUnavailableError",
     "DirectMLAccelerator",
+    "MPSAccelerator",
     "NativeAccelerator",
+    "XPUAccelerator",
     "find_usable_cuda_devices",
     "get_accelerator",
     "is_cuda_available",

@@ -48,6 +48,11 @@ class Accelerator(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'' if self._default_index is None else self._default_index})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned process has checked no device and prepared no autocast, whatever this one has done.
+        state = {name: value for name, value in vars(self).items() if name != "_module"}
+        return state | {"_devices": {}, "_autocast_dtypes": {}}
+
     # The backend. These are callable on the class, and none of them starts a device.
 
     @classmethod
@@ -102,7 +107,7 @@ class Accelerator(ABC):
             return known
         number = self._index(index)
         device = self._devices[number] = self._devices.get(number) or self._new_device(number)
-        if (kind is torch.device or kind is str) and _split(index)[1] is not None:
+        if (kind is torch.device or kind is str) and split_device(index)[1] is not None:
             self._devices[index] = device
         return device
 
@@ -127,7 +132,7 @@ class Accelerator(ABC):
 
     def owns(self, device: torch.device | str) -> bool:
         """Say whether a device is of this backend's kind."""
-        return self._answers_to(_split(device)[0])
+        return self._answers_to(split_device(device)[0])
 
     def setup_device(self, device: torch.device) -> None:
         """Make a device current. Raises `ValueError` for one of another kind."""
@@ -135,9 +140,7 @@ class Accelerator(ABC):
 
     def teardown(self) -> None:
         """Give back what the backend has cached."""
-        if self._in_use():
-            for index in range(self.auto_device_count()):
-                self.empty_cache(index)
+        self._empty_caches()
 
     # One device
 
@@ -206,8 +209,13 @@ class Accelerator(ABC):
     # For backends to override or call
 
     def _in_use(self) -> bool:
-        """Say whether this process may have used the backend. Must neither start nor count it."""
+        """Say whether this process may have used the backend, without starting it."""
         return "torch" in sys.modules
+
+    def _empty_caches(self) -> None:
+        if self._in_use() and self.is_available():
+            for index in range(self.auto_device_count()):
+                self.empty_cache(index)
 
     def _by_preference(self) -> list[int]:
         """Return the index of every device, the best first."""
@@ -242,7 +250,7 @@ class Accelerator(ABC):
             return self._current_index() if self._default_index is None else self._default_index
         index = whole_number(device)
         if index is None:
-            kind, index = _split(device)
+            kind, index = split_device(device)
             if not self._answers_to(kind):
                 raise ValueError(
                     f"{type(self).__name__} drives {self.device_type} devices, not {device}. "
@@ -279,12 +287,16 @@ class Accelerator(ABC):
         supported = getattr(module, "get_amp_supported_dtype", lambda: [dtype])()
         if dtype is not torch.float32 and dtype not in supported:
             raise ValueError(f"{self.name()} cannot autocast to {dtype}. Choose among {supported}.")
+        if self.device_type == torch._C._get_privateuse1_backend_name():
+            from .autocast_kernels import register_kernels
+
+            register_kernels()
 
     def _runs_torch_scaler(self) -> bool:
         return bool(self.properties().supports_float64)
 
 
-def _split(device: object) -> tuple[str, int | None]:
+def split_device(device: object) -> tuple[str, int | None]:
     if isinstance(device, str):
         return split_device_name(device)
     if isinstance(device, torch.device):

@@ -27,8 +27,12 @@ def local_index(backend: str, visible: int, environ: Mapping[str, str]) -> int |
             f"{rank_variable}={environ[rank_variable]!r} is not a rank. Unset it or give 0, 1, ..."
         )
     rank = int(environ[rank_variable])
-    if rank_variable == "SLURM_LOCALID" and visible == 1 and any(map(environ.get, _SLURM_BINDING)):
-        return 0  # Slurm gave each task its own GPU, and SLURM_LOCALID keeps counting.
+    if rank_variable == "SLURM_LOCALID":
+        if not rank and size_variable not in environ:
+            return None  # A batch script has the variable, and is no task of a step.
+        bindings = (environ.get(name, "").strip().lower() for name in _SLURM_BINDING)
+        if visible == 1 and any(binding and not binding.endswith("none") for binding in bindings):
+            return 0  # Slurm gave each task its own GPU, and SLURM_LOCALID keeps counting.
     # Slurm writes "4(x2)" for even nodes. Rank 0 proves nothing by the size: see --virtual-local-rank.
     size = re.fullmatch(r"(\d+)(\(x\d+\))?", environ.get(size_variable, "").strip())
     ranks = max(rank + 1, int(size[1]) if size and (rank or visible > 1) else 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from .accelerator import Accelerator, Device
@@ -15,9 +16,9 @@ class NativeAccelerator(Accelerator):
     A subclass needs only `device_type`. A figure that the module does not offer is None.
     """
 
-    @classmethod
-    def _module(cls) -> Any:
-        return getattr(torch, cls.device_type)
+    @functools.cached_property
+    def _module(self) -> Any:
+        return getattr(torch, self.device_type)
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
@@ -29,7 +30,7 @@ class NativeAccelerator(Accelerator):
 
     @classmethod
     def auto_device_count(cls) -> int:
-        return int(cls._module().device_count()) if hasattr(torch, cls.device_type) else 0
+        return int(getattr(torch, cls.device_type).device_count()) if hasattr(torch, cls.device_type) else 0
 
     def properties(self, device: Device = None) -> DeviceProperties:
         found = self._optional("get_device_properties", self.device(device).index)
@@ -40,11 +41,11 @@ class NativeAccelerator(Accelerator):
     def synchronize(self, device: Device = None) -> None:
         index = self.device(device).index
         if self._is_started(index):
-            self._module().synchronize(index)
+            self._module.synchronize(index)
 
     def memory(self, device: Device = None) -> DeviceMemory:
         index = self.device(device).index
-        free, total = self._optional("mem_get_info", index) or (None, self.properties(index).total_memory)
+        free, total = self._free_and_total(index) or (None, self.properties(index).total_memory)
         return DeviceMemory(
             total=total,
             free=free,
@@ -72,31 +73,42 @@ class NativeAccelerator(Accelerator):
 
     def manual_seed(self, seed: int) -> None:
         super().manual_seed(seed)
-        self._module().manual_seed_all(seed)
+        self._seed_devices(seed)
 
     def get_rng_state(self, device: Device = None) -> torch.Tensor:
-        state: torch.Tensor = self._module().get_rng_state(self.device(device))
+        state: torch.Tensor = self._module.get_rng_state(self.device(device))
         return state
 
     def set_rng_state(self, state: torch.Tensor, device: Device = None) -> None:
-        self._module().set_rng_state(state, self.device(device))
+        self._module.set_rng_state(state, self.device(device))
 
     def _new_generator(self, device: torch.device) -> torch.Generator:
         return torch.Generator(device)
 
+    def _seed_devices(self, seed: int) -> None:
+        self._module.manual_seed_all(seed)
+
+    def _free_and_total(self, index: int) -> tuple[int, int] | None:
+        figures: tuple[int, int] | None = self._optional("mem_get_info", index)
+        return figures
+
+    def _in_use(self) -> bool:
+        return super()._in_use() and hasattr(torch, self.device_type) and self._is_initialized()
+
     def _is_initialized(self) -> bool:
-        return self._optional("is_initialized") is not False
+        check = getattr(self._module, "is_initialized", None)
+        return check is None or bool(check())
 
     def _is_started(self, index: int) -> bool:
         """Say whether this process may have used the device. Must not start it."""
         return self._is_initialized()
 
     def _current_index(self) -> int:
-        return int(self._module().current_device()) if self._is_initialized() else 0
+        return int(self._module.current_device()) if self._is_initialized() else 0
 
     def _set_current_index(self, index: int) -> None:
-        self._module().set_device(index)
+        self._module.set_device(index)
 
     def _optional(self, function: str, *arguments: object) -> Any:
-        found = getattr(self._module(), function, None)
+        found = getattr(self._module, function, None)
         return None if found is None else found(*arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar, overload
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
@@ -12,11 +13,19 @@ from .cpu import CPUAccelerator
 from .cuda import CUDAAccelerator
 from .directml import DirectMLAccelerator
 from .lazy_torch import torch
+from .mps import MPSAccelerator
+from .xpu import XPUAccelerator
 
 ENTRY_POINT_GROUP = "anydevice.accelerators"
 
 # In the order in which "auto" tries them.
-_BUILT_IN: tuple[type[Accelerator], ...] = (CUDAAccelerator, DirectMLAccelerator, CPUAccelerator)
+_BUILT_IN: tuple[type[Accelerator], ...] = (
+    CUDAAccelerator,
+    XPUAccelerator,
+    MPSAccelerator,
+    DirectMLAccelerator,
+    CPUAccelerator,
+)
 _CHOICES = ("auto", "gpu")
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Accelerator])
@@ -177,14 +186,18 @@ def get_accelerator(name: str | torch.device = "auto") -> Accelerator:
 
 
 def _build(kind: str, index: int | None) -> Accelerator:
-    accelerator = _first_that_works(kind) if kind in _CHOICES else _named(kind)
+    if kind in _CHOICES:
+        accelerator = first_that_works(kind)
+    elif reason := (accelerator := lookup(kind)).unavailable_reason():
+        raise AcceleratorUnavailableError(f"{accelerator.name()} is unavailable. {reason}")
     if index is not None:
         accelerator.device(index)
         accelerator._default_index = index
     return accelerator
 
 
-def _first_that_works(kind: str) -> Accelerator:
+def first_that_works(kind: str) -> Accelerator:
+    """Make the choice for "auto", or for "gpu", which does not accept the CPU."""
     names = [backend.name() for backend in _BUILT_IN if kind == "auto" or backend is not CPUAccelerator]
     passed_over = []
     for name in filter(AcceleratorRegistry._entries.__contains__, names):
@@ -199,29 +212,33 @@ def _first_that_works(kind: str) -> Accelerator:
     raise AcceleratorUnavailableError(f"No GPU backend works here.{reasons}")
 
 
-def _named(kind: str) -> Accelerator:
+def lookup(kind: str) -> Accelerator:
+    """Return the backend for a name, an alias or a torch device type, whether or not it can run."""
     registry = AcceleratorRegistry
     name = kind if kind in registry._entries else ALIASES.get(kind, kind)
+    # Several backends may share a device type, as with privateuseone. Plug-ins load only if none owns it.
+    if name not in registry._entries and (owner := _owner_of(name)):
+        return owner
     if name not in registry:
         if name in registry._broken:
             raise AcceleratorUnavailableError(registry._broken[name])
-        return _owner_of(name)
+        candidates = [each for each in loaded_accelerators() if each.device_type == name]
+        if not candidates:
+            raise ValueError(registry._describe_unknown(name))
+        return _owner_of(name) or candidates[0]
     accelerator: Accelerator = registry.get(name)
-    if reason := accelerator.unavailable_reason():
-        raise AcceleratorUnavailableError(f"{name} is unavailable. {reason}")
     return accelerator
 
 
-def _owner_of(device_type: str) -> Accelerator:
-    """Find a backend by its torch device type, which several may share, as with privateuseone."""
-    entries = AcceleratorRegistry.items()
-    names = [
-        name for name, entry in entries if getattr(entry["accelerator"], "device_type", None) == device_type
-    ]
-    if not names:
-        raise ValueError(AcceleratorRegistry._describe_unknown(device_type))
-    for name in names:
-        accelerator: Accelerator = AcceleratorRegistry.get(name)
-        if accelerator.owns(device_type) and accelerator.is_available():
-            return accelerator
-    return _named(names[0])
+def loaded_accelerators() -> list[Accelerator]:
+    """Return every registered backend, but load no plug-in for it."""
+    accelerators = []
+    for name in list(AcceleratorRegistry._entries):
+        with suppress(Exception):  # One that cannot be built has no device in use. By name, it raises.
+            accelerators.append(AcceleratorRegistry.get(name))
+    return accelerators
+
+
+def _owner_of(device_type: str) -> Accelerator | None:
+    owners = (each for each in loaded_accelerators() if each.owns(device_type) and each.is_available())
+    return next(owners, None)

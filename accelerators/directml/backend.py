@@ -29,7 +29,7 @@ class DirectMLAccelerator(Accelerator):
 
     @classmethod
     def auto_device_count(cls) -> int:
-        return package.load().count
+        return package.load().devices
 
     @classmethod
     def _suits_auto(cls) -> bool:
@@ -87,12 +87,6 @@ class DirectMLAccelerator(Accelerator):
         integrated = [bool(adapter and adapter.integrated) for adapter in adapters]
         return sorted(range(len(adapters)), key=integrated.__getitem__)
 
-    def _prepare_autocast(self, dtype: torch.dtype) -> None:
-        from .autocast import register_kernels
-
-        super()._prepare_autocast(dtype)
-        register_kernels()
-
     def _runs_torch_scaler(self) -> bool:
         return False  # It has no kernels for that, so every gradient would go to the CPU and back.
 
@@ -106,7 +100,7 @@ def _adapters_in_order() -> list[dxcore.Adapter | None]:
     """Return DXCore's list if it should be torch-directml's too, else nothing."""
     adapters = dxcore.hardware_adapters()
     is_masked = "," in os.environ.get("DML_VISIBLE_DEVICES", "")  # Without a comma it is ignored.
-    return list(adapters) if len(adapters) == package.load().count and not is_masked else []
+    return list(adapters) if len(adapters) == package.load().devices and not is_masked else []
 
 
 @functools.cache

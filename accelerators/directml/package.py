@@ -18,7 +18,7 @@ _PINNED_TORCH = "2.4.1"
 
 class Package(NamedTuple):
     module: Any = None
-    count: int = 0
+    devices: int = 0
     problem: str | None = None
     broken: bool = False  # It is installed, on a system where it should work.
 

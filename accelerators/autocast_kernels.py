@@ -1,4 +1,4 @@
-"""Autocast kernels for privateuseone. torch has none, so the first op under autocast would raise.
+"""Autocast kernels for a plug-in device that has none, where the first op under autocast would raise.
 
 torch dispatches to them only inside an autocast context, in the thread that entered it.
 """
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-_DEVICE_TYPE = "privateuseone"
 _KEY = "AutocastPrivateUse1"
 
 # The three lists follow the op reference of torch.amp for CUDA.
@@ -39,7 +38,7 @@ _WITHOUT_AUTOCAST = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
 
 def register_kernels() -> None:
     with _lock:
-        if _libraries:
+        if torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", _KEY):  # Ours, or the vendor's.
             return
         others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         _libraries.extend((others, aten))
@@ -74,7 +73,7 @@ def _casting(op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype]) -> Calla
 
 
 def _low(arguments: tuple[Any, ...]) -> torch.dtype:
-    return torch.get_autocast_dtype(_DEVICE_TYPE)
+    return torch.get_autocast_dtype(torch._C._get_privateuse1_backend_name())
 
 
 def _full(arguments: tuple[Any, ...]) -> torch.dtype:
@@ -97,5 +96,5 @@ def _is_eligible(value: object) -> bool:
         isinstance(value, torch.Tensor)
         and value.is_floating_point()
         and value.dtype is not torch.float64
-        and value.device.type == _DEVICE_TYPE
+        and value.device.type == torch._C._get_privateuse1_backend_name()
     )
