@@ -75,7 +75,7 @@ class CUDAAccelerator(NativeAccelerator):
     def properties(self, device: Device = None) -> DeviceProperties:
         """Describe a GPU. Before CUDA has started, this does not start it."""
         index = self.device(device).index
-        gpu = visible_inventory().visible[index]
+        gpu = visible_inventory(measure=True).visible[index]
         return DeviceProperties(
             name=gpu.name,
             total_memory=gpu.capacity,
@@ -105,7 +105,7 @@ class CUDAAccelerator(NativeAccelerator):
         return "torch" in sys.modules and torch.cuda.is_initialized()
 
     def _is_started(self, index: int) -> bool:
-        return torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index)
+        return torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined,no-any-return]
 
     def _current_index(self) -> int:
         return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0

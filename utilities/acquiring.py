@@ -1,0 +1,140 @@
+"""Get GPUs for a request, waiting in the queue if it allows that."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from .claiming import Claimant, Grant, settle
+from .counting import visible_inventory
+from .driver.children import Children
+from .driver.inventory import with_place_of
+from .driver.nvml import UsageMonitor
+from .plan import Plan, make_plan, offered_gpus
+from .request import LEASE, Request
+from .reservations import holdings, ranks
+from .reservations.ledger import Entry
+from .reservations.record import Record
+from .reservations.waiting import Place, watch
+from .units import plural
+
+# Told the place in the queue, and what stands in the way.
+Progress = Callable[[int, str], None]
+
+_REFRESH_SECONDS = 30.0
+_BLIND_REFRESH_SECONDS = 3.0
+_OWN_JOBS_SECONDS = 0.15
+# A job's memory can outlast its lock. That moment must not cost a large waiter its turn.
+_STUCK_AFTER_SECONDS = 2.0
+
+
+def acquire(request: Request, program: str | None = None, progress: Progress | None = None) -> Grant | Plan:
+    """Return the GPUs, or the plan that explains why there are none once the time is up."""
+    claimant, show = Claimant(request, program), progress or (lambda *_: None)
+    if grant := _replay(claimant):
+        return grant
+    give_up = time.monotonic() + request.timeout
+    place, has_waited, stuck_at = Place(claimant.ledger), False, 0.0
+
+    def show_place(number: int) -> None:
+        show(number, f"{plural(request.fewest, 'GPU')}; others asked first")
+
+    try:
+        while True:
+            is_last = time.monotonic() >= give_up
+            # The ticket goes before the probe, so that the next waiter can start on its own.
+            plan = claimant.attempt(outlast=is_last or request.size == -1, on_claim=place.leave)
+            if isinstance(plan, Grant) or is_last or not plan.is_possible(hangs_may_pass=has_waited):
+                return plan
+            ticket = _ticket(claimant, plan)
+            place.take(ticket, claimant.post)
+            if not plan.is_stuck():
+                stuck_at = float("inf")
+            elif has_waited:
+                stuck_at = min(stuck_at, time.monotonic() + _STUCK_AFTER_SECONDS)
+            has_waited, is_stuck = True, time.monotonic() >= stuck_at
+            place.set_stuck(is_stuck)
+            # Own claims can serve this caller and nobody else, so it cannot just follow another.
+            if not holdings.has_any() and place.follow(ticket, give_up, show_place):
+                stuck_at = float("inf")
+                continue
+            show(len(plan.ahead) + 1, _obstacles(plan))
+            _await_change(claimant, plan, give_up if is_stuck else min(give_up, stuck_at))
+    finally:
+        place.leave()
+
+
+def _replay(claimant: Claimant) -> Grant | None:
+    request = claimant.request
+    if not (answer := ranks.replay(request)):
+        return None
+    inventory = visible_inventory()
+    if not {gpu.uuid for gpu in offered_gpus(inventory, request)}.issuperset(answer.uuids):
+        return None
+    record = claimant.ledger.look(answer.token)
+    entry = claimant.ledger.join(record) if record else None
+    if entry is None:
+        if request.kind != LEASE:
+            return None
+        # The lease is over, but the ranks must still agree.
+        entry = Entry(Record(LEASE, answer.uuids, expires=0.0, token=answer.token, granted=True))
+    return settle(request, inventory, entry, holdings.viewpoint(inventory.contexts))
+
+
+def _ticket(claimant: Claimant, plan: Plan) -> Record:
+    request = plan.request
+    sizes = [size for size in (request.min_free, request.budget) if size is not None]
+    return claimant.identity._replace(
+        size=request.fewest,
+        wants={v.gpu.uuid: max(s.of(v.gpu.total) or 0 for s in sizes) for v in plan.verdicts if v.possible},
+        allow_busy=request.allow_busy,
+        shared=request.budget is not None,
+    )
+
+
+def _obstacles(plan: Plan) -> str:
+    counts = Counter("usable" if verdict.rank is not None else verdict.status for verdict in plan.standing)
+    return f"{plural(plan.request.fewest, 'GPU')}; " + ", ".join(
+        f"{n} {word}" for word, n in sorted(counts.items())
+    )
+
+
+def _await_change(claimant: Claimant, plan: Plan, give_up: float) -> None:
+    """Sleep until a claim in the way changes, or a GPU becomes usable or stops being so."""
+    unclaimed = [
+        v.gpu for v in plan.verdicts if v.possible and (v.status != "reserved" or _is_orphaned(v.rivals))
+    ]
+    indices = {gpu.nvml_index for gpu in unclaimed if gpu.nvml_index is not None}
+    # NVML says nothing about some GPUs, nor about why a probe was refused.
+    is_blind = any(gpu.nvml_index is None or gpu.refusal for gpu in unclaimed) or claimant.is_unrecorded
+    give_up = min(give_up, time.monotonic() + (_BLIND_REFRESH_SECONDS if is_blind else _REFRESH_SECONDS))
+    latest, next_look = plan, 0.0
+
+    def has_news() -> bool:
+        nonlocal latest, next_look
+        news, view = monitor.news() if monitor else {}, latest.view
+        if holdings.has_any() and time.monotonic() >= next_look:
+            next_look = time.monotonic() + _OWN_JOBS_SECONDS
+            view = claimant.viewpoint(plan.inventory)
+        elif not news:
+            return False
+        gpus = [
+            with_place_of(gpu, news[gpu.uuid]) for gpu in unclaimed if gpu.uuid in news and not gpu.refusal
+        ]
+        latest = make_plan(plan.request, latest.inventory.updated(gpus), plan.records, view)
+        return _outline(latest) != _outline(plan)
+
+    tickets = {ticket.token: ticket for ticket in plan.kept.values()}
+    siblings = [record for record in plan.records if record.job and record.job == claimant.identity.job]
+    with Children() as children:
+        monitor = UsageMonitor(children, indices) if indices else None
+        watch(claimant.ledger, [*plan.rivals, *tickets.values(), *siblings], plan.view.now, give_up, has_news)
+
+
+def _is_orphaned(rivals: Sequence[Record]) -> bool:
+    return any(rival.orphaned for rival in rivals)
+
+
+def _outline(plan: Plan) -> list[tuple[str, bool]]:
+    return [(verdict.status, verdict.rank is None) for verdict in plan.verdicts]

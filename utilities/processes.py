@@ -1,0 +1,90 @@
+"""Other processes on this machine, as far as /proc shows them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import time
+from typing import NamedTuple
+
+from .host import read_text
+
+CLAIMS_VARIABLE = "ANYDEVICE_CLAIMS"
+
+
+class ProcessStatus(NamedTuple):
+    pid: int
+    parent: int
+    started: int  # In clock ticks since boot. With the pid, it names a process for good.
+
+
+def printable(text: str) -> str:
+    """Keep a name from acting on a terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text[:80])
+
+
+def own_program() -> str:
+    name = os.path.basename((getattr(sys, "argv", None) or [""])[0])
+    return "python" if name in ("", "-c", "-m", "-") else name
+
+
+def program_of(pid: int) -> str | None:
+    return printable(read_text(f"/proc/{pid}/comm").removesuffix("\n")) or None
+
+
+def owner_of(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+@functools.cache
+def user_name(uid: int | None) -> str:
+    if uid is None or sys.platform == "win32":
+        return "this user"
+    import pwd
+
+    try:
+        return printable(pwd.getpwuid(uid).pw_name)
+    except KeyError:
+        return f"uid {uid}"
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()] if os.path.isdir("/proc") else []
+
+
+def status_of(pid: int) -> ProcessStatus | None:
+    """Return None for a process that has ended, even if nobody has waited for it."""
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return ProcessStatus(pid, int(fields[1]), int(fields[19])) if fields and fields[0] != "Z" else None
+
+
+def start_time(status: ProcessStatus) -> float:
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + status.started / os.sysconf("SC_CLK_TCK")
+
+
+def own_children() -> set[ProcessStatus]:
+    pid = os.getpid()
+    if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+        lists = (read_text(f"/proc/{pid}/task/{task}/children") for task in os.listdir(f"/proc/{pid}/task"))
+        candidates = [int(child) for listed in lists for child in listed.split()]
+    else:
+        candidates = all_pids()
+    return {status for status in map(status_of, candidates) if status and status.parent == pid}
+
+
+def tokens_of(pid: int) -> set[str] | None:
+    """Return the claims that a process was started under, or None if it is another user's secret."""
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            found = re.search(rf"(?:^|\0){CLAIMS_VARIABLE}=([^\0]*)", file.read().decode("latin-1"))
+    except PermissionError:
+        return None
+    except OSError:
+        return set()
+    return set(found[1].split(",")) if found else set()
