@@ -1,0 +1,159 @@
+"""What Lightning's classes lack on a device that it does not know, as mixins.
+
+Their bases come from whichever distribution the caller uses, so `derive` joins the two at run time.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..accelerator import Accelerator
+from .parameters import follow_parameters, tracking_parameters
+
+if TYPE_CHECKING:
+    _Lightning = Any
+else:
+    _Lightning = object
+
+
+@functools.cache
+def derive(mixin: Any, base: Any, backend: Any = None) -> Any:
+    name = backend.__name__ if backend else base.__name__
+    members = {"_recipe": (mixin, base, backend), "_base_module": sys.modules[base.__module__]}
+    return type(name, (mixin, base), {"__module__": __name__, "backend_class": backend, **members})
+
+
+def _blank(*recipe: Any) -> object:
+    return object.__new__(derive(*recipe))
+
+
+class _Derived(_Lightning):  # type: ignore[misc]
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Spawned ranks cannot import a class that was built at run time.
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return _blank, self._recipe, state
+
+
+class AcceleratorAdapter(_Derived):
+    """Lightning calls the first five members on the class, so each backend has its own."""
+
+    backend_class: type[Accelerator]
+
+    def __init__(self, backend: Accelerator, autocast_dtype: torch.dtype | None) -> None:
+        self.backend, self._autocast_dtype = backend, autocast_dtype
+
+    @classmethod
+    def name(cls) -> str:
+        return cls.backend_class.name()
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return cls.backend_class.is_available()
+
+    @classmethod
+    def auto_device_count(cls) -> int:
+        return cls.backend_class.auto_device_count()
+
+    @classmethod
+    def parse_devices(cls, devices: Any) -> Any:
+        return cls.backend_class.parse_devices(devices)
+
+    @classmethod
+    def get_parallel_devices(cls, devices: Any) -> list[torch.device]:
+        return cls.backend_class.get_parallel_devices(devices)
+
+    def setup_device(self, device: torch.device) -> None:
+        self.backend.setup_device(device)
+        if self._autocast_dtype:
+            self.backend.autocast(self._autocast_dtype)  # Prepares it in this rank's process.
+
+    def setup(self, trainer: Any) -> None:
+        if isinstance(self.backend.inference_mode(), torch.no_grad):
+            for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+                loop.inference_mode = False
+
+    def get_device_stats(self, device: torch.device) -> dict[str, Any]:
+        return self.backend.get_device_stats(device)
+
+    def teardown(self) -> None:
+        self.backend.teardown()
+
+
+class HostCheckpoints(_Derived):
+    """Saves tensors from the CPU, since `load_from_checkpoint` cannot restore another device's."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        super().save_checkpoint(_to_cpu(checkpoint), *arguments, **options)
+
+
+def _to_cpu(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.cpu()
+    if type(value) in (list, tuple):
+        return type(value)(map(_to_cpu, value))
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # Keeps a state dict's version metadata.
+        moved.update(zip(value, map(_to_cpu, value.values()), strict=True))
+        return moved
+    return value
+
+
+class _Placement(_Derived):
+    def model_to_device(self) -> None:  # Trainer
+        with tracking_parameters(self.lightning_module):
+            super().model_to_device()
+
+    def module_to_device(self, module: torch.nn.Module) -> None:  # Fabric
+        with tracking_parameters(module):
+            super().module_to_device(module)
+
+    def setup_optimizer(self, optimizer: torch.optim.Optimizer) -> Any:  # Fabric
+        follow_parameters(optimizer)
+        return super().setup_optimizer(optimizer)
+
+    def teardown(self) -> None:
+        # Trainer moves the model back to the CPU.
+        with tracking_parameters(getattr(self, "lightning_module", None)):
+            super().teardown()
+
+
+class SingleDevice(_Placement):
+    @property
+    def num_nodes(self) -> int:
+        return 1
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        if count > 1:
+            raise ValueError(
+                f"With num_nodes={count}, each node would train alone on its {self.root_device}. "
+                "Pass strategy='ddp' to trainer_kwargs or fabric_kwargs."
+            )
+
+    _num_nodes = num_nodes  # Fabric sets this one.
+
+
+class Distributed(_Placement):
+    def setup_environment(self) -> None:
+        # Lightning would bind the group to the device, which few backends allow. It keeps one that exists.
+        self.accelerator.setup_device(self.root_device)
+        (getattr(self, "set_world_ranks", None) or self._set_world_ranks)()
+        self._base_module._init_dist_connection(
+            self.cluster_environment, self.process_group_backend, timeout=self._timeout
+        )
+        super().setup_environment()
+
+    def determine_ddp_device_ids(self) -> None:
+        """Give none, since with them Lightning creates a CUDA stream."""
+
+    _determine_ddp_device_ids = determine_ddp_device_ids  # Fabric
+
+    def _register_ddp_hooks(self) -> None:  # Trainer, which skips them unless the device is CUDA's.
+        self._base_module._register_ddp_comm_hook(
+            self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper
+        )

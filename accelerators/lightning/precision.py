@@ -1,0 +1,50 @@
+"""Lightning's `precision=`, checked against the devices and aimed at the right kind."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..accelerator import Accelerator
+from ..lazy_torch import torch
+
+_ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_PORTABLE = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", "64-true")
+_CUDA_ONLY = ("transformer-engine", "transformer-engine-float16")
+
+
+def parse_precision(precision: object, backend: Accelerator) -> str | None:
+    if precision is None:
+        return None
+    name = str(precision).strip().lower()
+    name = _ALIASES.get(name, name)
+    known = _PORTABLE + _CUDA_ONLY if backend.device_type == "cuda" else _PORTABLE
+    if name not in known:
+        raise ValueError(f"{backend.name()} has no precision {precision!r:.60}. Choose among {known}.")
+    return name
+
+
+def autocast_dtype(precision: str | None) -> torch.dtype | None:
+    return {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}.get(precision or "")
+
+
+def check_precision(precision: str | None, backend: Accelerator, indices: list[int]) -> None:
+    """Raise where torch would warn and go on in float32, or fail in the first step."""
+    if dtype := autocast_dtype(precision) or (torch.bfloat16 if precision == "bf16-true" else None):
+        backend.autocast(dtype)
+    for index in indices if precision == "64-true" else ():
+        if backend.properties(index).supports_float64 is False:
+            raise ValueError(f"{backend.name()}:{index} has no float64. Choose precision='32-true'.")
+
+
+def mixed_precision(package: Any, precision: str, backend: Accelerator, indices: list[int]) -> Any:
+    """Return Lightning's plug-in, which by itself would autocast on CUDA."""
+    scaler = None
+    if precision == "16-mixed":
+        from ..scaler import PortableGradScaler
+
+        if all(backend.properties(index).supports_float64 for index in indices) or len(indices) == 1:
+            with backend.use_device(indices[0]):
+                scaler = backend.grad_scaler(torch.float16)
+        else:
+            scaler = PortableGradScaler(backend.device_type)
+    return package.plugins.MixedPrecision(precision, backend.device_type, scaler)
