@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
 from .accelerator import Accelerator, split_device
@@ -45,13 +46,18 @@ def clean_memory() -> None:
 def clean_memory_on_device(device: torch.device | str | None) -> None:
     """Collect garbage, and empty one device's cache if it was ever used."""
     gc.collect()
-    if accelerator := _in_use_for(device):
+    if _is_redirected(device):
+        with torch.cuda.device(_as_cuda(device)):
+            torch.cuda.empty_cache()
+    elif accelerator := _in_use_for(device):
         accelerator.empty_cache(device)
 
 
 def synchronize_device(device: torch.device | str | None) -> None:
     """Wait for one device's work, if it was ever used."""
-    if accelerator := _in_use_for(device):
+    if _is_redirected(device):
+        torch.cuda.synchronize(_as_cuda(device))
+    elif accelerator := _in_use_for(device):
         accelerator.synchronize(device)
 
 
@@ -104,6 +110,17 @@ def _preferred() -> Accelerator:
     except (ValueError, AcceleratorUnavailableError) as error:
         warn(f"{error} Choosing without it.")
     return first_that_works("auto")
+
+
+def _is_redirected(device: torch.device | str | None) -> bool:
+    """Say whether a CUDA device stands for another, which only torch.cuda then knows."""
+    is_cuda = device is not None and split_device(device)[0] == "cuda"
+    return is_cuda and "torch" in sys.modules and hasattr(torch.cuda.is_available, "_redirected")
+
+
+def _as_cuda(device: object) -> torch.device:
+    index = split_device(device)[1]
+    return torch.device("cuda") if index is None else torch.device("cuda", index)
 
 
 def _in_use_for(device: torch.device | str | None) -> Accelerator | None:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
-import subprocess
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from ..utilities.driver.children import Message, ask, driver_timeout
 from ..utilities.host import torch_build
-from ..utilities.units import parse_seconds
 
 _IPEX = "intel_extension_for_pytorch"
 _MASKS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "ZE_FLAT_DEVICE_HIERARCHY")
-_ANSWER = "xpu devices: "  # Drivers and IPEX write to stdout too.
 _INSTALL = "pip install torch --index-url https://download.pytorch.org/whl/xpu"
 
 
@@ -41,14 +39,14 @@ def import_extension() -> None:
 def count_devices() -> Count:
     if problem := _problem_with_build():
         return Count(problem=problem)
-    if runtime_has_started() or getattr(sys, "frozen", False):  # A frozen program has no Python to start.
+    if runtime_has_started():
         import_extension()
         return _describe(import_module("torch.xpu").device_count())
     # From torch 2.13 this asks Sysman, which is safe, but which does not know SYCL's selector.
     through_sysman = getattr(sys.modules.get("torch.xpu"), "_device_count_zes", None)
     if through_sysman and "ONEAPI_DEVICE_SELECTOR" not in os.environ and (found := through_sysman()) > 0:
         return Count(found)
-    return _count_in_child(_masks(), os.environ.get("ANYDEVICE_DRIVER_TIMEOUT", "").strip() or "30")
+    return _count_in_child(_masks(), driver_timeout())
 
 
 def _extensions() -> list[str]:
@@ -81,29 +79,16 @@ def _describe(devices: int) -> Count:
 
 
 @functools.cache
-def _count_in_child(masks: str, timeout: str) -> Count:
-    seconds = parse_seconds(timeout, "ANYDEVICE_DRIVER_TIMEOUT")
-    code = (
-        f"import sys; sys.path[:] = sys.argv[1:]; import {', '.join(['torch', *_extensions()])}; "
-        f"print({_ANSWER!r} + str(torch.xpu.device_count()))"
-    )
-    child = subprocess.Popen(
-        [sys.executable, "-c", code, *map(str, sys.path)],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    try:
-        output = child.communicate(timeout=None if seconds == math.inf else seconds)[0]
-    except subprocess.TimeoutExpired:
-        problem = f"Counting Intel GPUs took over {seconds:g} s. Check the driver, or raise "
-        return Count(problem=problem + "ANYDEVICE_DRIVER_TIMEOUT.", broken=True)
-    finally:
-        child.kill()  # And do not wait: a process that hangs in a driver may never end.
-    if _ANSWER in output:
-        return _describe(int(output.rpartition(_ANSWER)[2].split()[0]))
-    cause = output.strip().rpartition("\n")[2][:300] or f"exit status {child.returncode}"
-    problem = f"Counting Intel GPUs failed ({cause}). Check {masks or 'the driver'}, and the torch install."
+def _count_in_child(masks: str, seconds: float) -> Count:
+    """The arguments are the circumstances under which the answer holds."""
+    answer = ask(__name__, {"extensions": _extensions()})
+    if "devices" in answer:
+        return _describe(answer["devices"])
+    problem = f"Counting Intel GPUs failed: {answer['error']}. Check {masks or 'the driver and torch'}."
     return Count(problem=problem, broken=True)
+
+
+def work(request: Message) -> Iterator[Message]:
+    """Count through the runtime. This is what the child runs."""
+    torch, *_ = map(import_module, ["torch", *request["extensions"]])
+    yield {"devices": torch.xpu.device_count()}
