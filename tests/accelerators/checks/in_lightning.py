@@ -1,0 +1,283 @@
+"""The real Trainer, Fabric and examples on the DirectML stand-in, and DDP on a plug-in's two devices."""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import socket
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+import vendor_mocks
+from child_checks import in_fork
+from pytest_mock import MockerFixture
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.utils.data import DataLoader, TensorDataset
+
+from anydevice.accelerators import get_accelerator
+from anydevice.accelerators.lightning import fabric_kwargs, trainer_kwargs
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+FABRICS = {"lightning": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
+
+
+class Regression:
+    """A LightningModule of either distribution, with tied weights."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.twin = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+        self.twin.weight = self.layer.weight
+        self.losses, self.seen = [], set()
+
+    def forward(self, x):
+        output = self.layer(x) + self.twin(x)
+        self.seen.add((str(self.layer.weight.device), output.dtype, self.twin.weight is self.layer.weight))
+        return output
+
+    def training_step(self, batch):
+        loss = (self(batch[0]) - batch[1]).square().mean()
+        self.losses.append(loss.item())
+        return loss
+
+    def validation_step(self, batch):
+        self(batch[0])
+        self.log("inference", float(torch.is_inference_mode_enabled()))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.03, momentum=0.3)
+
+
+class UnifiedModel(Regression, lightning.LightningModule):
+    pass
+
+
+class StandaloneModel(Regression, pytorch_lightning.LightningModule):
+    pass
+
+
+MODELS = {"lightning": UnifiedModel, "pytorch_lightning": StandaloneModel}
+
+
+def batches():
+    x = torch.randn(64, 4, generator=torch.Generator().manual_seed(1))
+    return DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), batch_size=8)
+
+
+def new_trainer(package, *arguments, epochs=4, options=None, **keywords):
+    trainer_class = import_module(package).Trainer  # The name by which trainer_kwargs knows the package.
+    keywords = trainer_kwargs(*arguments, **keywords)
+    return trainer_class(**keywords, max_epochs=epochs, **QUIET, **options or {})
+
+
+def new_fabric(package, *arguments, options=None, **keywords):
+    fabric_class = import_module(FABRICS[package]).Fabric
+    return fabric_class(**fabric_kwargs(*arguments, **keywords), **options or {})
+
+
+def run_fabric(fabric, model, optimizer):
+    losses = []
+    for x, y in list(fabric.setup_dataloaders(batches())) * 6:
+        optimizer.zero_grad()
+        loss = (model(x) - y).square().mean()
+        fabric.backward(loss)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def check_trainer_learns_in_float16_without_float64_and_resumes(package):
+    model, trainer = MODELS[package](), new_trainer(package, " DirectML ", "1,", " 16-Mixed ")
+    trainer.fit(model, batches())
+    assert model.seen == {("privateuseone:1", torch.float16, True)}
+    assert model.losses[-1] < model.losses[0] / 100
+    assert model.twin.weight is model.layer.weight  # Back on the CPU too.
+
+    path = trainer.checkpoint_callback.best_model_path
+    resumed, again = MODELS[package](), new_trainer(package, "directml:1", precision=16, epochs=5)
+    again.fit(resumed, batches(), ckpt_path=path)
+    assert len(resumed.losses) == 8 and resumed.losses[0] < model.losses[0] / 100
+    assert again.precision_plugin.scaler.get_scale() == trainer.precision_plugin.scaler.get_scale() < 2**16
+    assert MODELS[package].load_from_checkpoint(path).device.type == "cpu"
+
+
+def check_trainer_takes_one_adapter_and_validates_without_inference_mode(package):
+    model, trainer = MODELS[package](), new_trainer(package, "directml")
+    assert trainer.validate(model, batches(), verbose=False) == [{"inference": 0}]
+    assert model.seen == {("privateuseone:0", torch.float32, True)}
+    assert trainer.accelerator.get_device_stats(trainer.strategy.root_device)["memory.total"] == 8 * 2**30
+
+
+def check_true_precisions_reach_the_device(package):
+    for precision, dtype in (("64-true", torch.float64), ("16-true", torch.float16)):
+        model = MODELS[package]()
+        new_trainer(package, "directml", 1, precision, epochs=1).fit(model, batches())
+        assert model.seen == {("privateuseone:0", dtype, True)}
+
+
+def check_fabric_learns_with_an_optimizer_built_first_and_resumes(package):
+    def start():
+        fabric, module = new_fabric(package, "directml", [1], "16-mixed"), MODELS[package]()
+        # Adagrad has state from the start, which must follow the parameters.
+        return fabric, *fabric.setup(module, torch.optim.Adagrad(module.parameters(), lr=0.4))
+
+    fabric, model, optimizer = start()
+    losses = run_fabric(fabric, model, optimizer)
+    assert model.seen == {("privateuseone:1", torch.float16, True)}
+    assert losses[-1] < losses[0] / 100
+    fabric.save("state.ckpt", {"model": model, "optimizer": optimizer})
+    fabric, model, optimizer = start()
+    fabric.load("state.ckpt", {"model": model, "optimizer": optimizer})
+    assert run_fabric(fabric, model, optimizer)[0] < losses[0] / 100
+
+
+def check_what_cannot_work_raises(package):
+    plugins = import_module(f"{package}.pytorch" if package == "lightning" else package).plugins
+    for cause, keywords in [
+        ("cannot autocast to torch.bfloat16", {"precision": "bf16-mixed"}),
+        ("cannot autocast to torch.bfloat16", {"precision": "bf16-true"}),
+        ("directml:1 has no float64", {"devices": [1], "precision": 64}),
+        ("no precision", {"precision": "transformer-engine"}),
+        ("DDP cannot run on directml", {"devices": 2}),
+        ("DDP cannot run on directml", {"devices": -1}),
+        ("DDP cannot run on directml", {"strategy": "DDP_spawn"}),
+        ("strategy='fsdp' cannot run", {"strategy": "fsdp"}),
+        ("strategy='ddp_notebook' cannot run", {"strategy": "ddp_notebook"}),
+        ("3 directml devices", {"devices": 3}),
+        ("not both", {"precision": 16, "plugins": plugins.Precision()}),
+        ("would run in float32", {"plugins": plugins.MixedPrecision("bf16-mixed", "cuda")}),
+        ("each node would train alone", {"options": {"num_nodes": 2}}),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            new_trainer(package, "directml", **keywords)
+    with pytest.raises(ValueError, match="each node would train alone"):
+        new_fabric(package, "directml", options={"num_nodes": 2})
+    with pytest.raises(ValueError, match="names one device"):
+        new_trainer(package, "directml:1", [0])
+
+
+def check_the_users_plugins_are_merged_in(package):
+    plugins = import_module(f"{package}.pytorch" if package == "lightning" else package).plugins
+    given = [plugins.TorchCheckpointIO()]
+    trainer = new_trainer(package, "directml", precision="16-mixed", plugins=given)
+    assert [trainer.strategy.checkpoint_io] == given and trainer.precision == "16-mixed"
+
+
+def check_the_cpu_gets_lightnings_own_classes_and_the_precision(package):
+    model, trainer = MODELS[package](), new_trainer(package, "cpu", precision="bf16-mixed", epochs=1)
+    trainer.fit(model, batches())
+    assert type(trainer.accelerator).__module__.startswith(package)
+    assert model.seen == {("cpu", torch.bfloat16, True)}
+    assert new_fabric(package, "cpu", 2).world_size == 2
+
+
+def check_the_only_imported_distribution_is_chosen(package):
+    del sys.modules["lightning" if package == "pytorch_lightning" else "pytorch_lightning"]
+    assert type(trainer_kwargs("directml")["strategy"]).__mro__[-3].__module__.startswith(f"{package}.")
+
+
+def in_two_ranks(function, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+
+    def rank(number):
+        os.environ.update(LOCAL_RANK=str(number), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        function(number, *arguments)
+
+    ranks = [in_fork(rank, number) for number in (0, 1)]
+    assert [wait() for wait in ranks] == [True, True]
+    assert torch.equal(torch.load("weight0"), torch.load("weight1"))
+
+
+def ddp_trainer_keeps_ranks_in_step_and_runs_the_hook(package):
+    def rank(number):
+        calls = []
+
+        def hook(state, bucket):
+            calls.append(bucket)
+            return default_hooks.allreduce_hook(state, bucket)
+
+        strategies = import_module(f"{package}.pytorch" if package == "lightning" else package).strategies
+        model, strategy = MODELS[package](), strategies.DDPStrategy(ddp_comm_hook=hook)
+        new_trainer(package, "toy", "auto", "16-mixed", strategy=strategy, epochs=8).fit(model, batches())
+        assert model.seen == {(f"privateuseone:{number}", torch.float16, True)}
+        assert len(calls) == len(model.losses) and model.losses[-1] < model.losses[0] / 100
+        torch.save(model.layer.weight, f"weight{number}")
+
+    in_two_ranks(rank)
+
+
+def ddp_fabric_keeps_ranks_in_step(package):
+    def rank(number):
+        fabric, module = new_fabric(package, "toy", 2), MODELS[package]()
+        fabric.launch()
+        losses = run_fabric(fabric, *fabric.setup(module, module.configure_optimizers()))
+        assert module.seen == {(f"privateuseone:{number}", torch.float32, True)}
+        assert losses[-1] < losses[0] / 100
+        torch.save(module.layer.weight.cpu(), f"weight{number}")
+
+    in_two_ranks(rank)
+
+
+def spawn_trainer_returns_trained_weights(package):
+    model = MODELS[package]()
+    new_trainer(package, "toy", 2, "16-mixed", strategy="ddp_spawn", epochs=8).fit(model, batches())
+    assert model(torch.ones(4)).item() == pytest.approx(4, abs=0.2)
+
+
+def run_example(name, *arguments):
+    sys.argv = [str(Path(__file__).parents[3] / "examples" / name), *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return output.getvalue()
+
+
+def example_for_lightning_learns_the_spiral():
+    options = "--accelerator", "directml", "--devices", "1,", "--precision", "16-mixed", "--epochs", "3"
+    output = run_example("lightning_train.py", *options)
+    assert float(re.search(r"accuracy on privateuseone:1: (\S+)", output)[1]) > 0.9
+
+
+def example_loop_scores_as_on_the_cpu_with_float64_refused():
+    os.environ["DML_VISIBLE_DEVICES"] = "1,"
+    assert get_accelerator("directml").properties().supports_float64 is False
+
+    def score(name, steps):
+        output = run_example("train.py", "--accelerator", name, "--devices", "1", "--steps", steps)
+        assert f"{name} on" in output
+        return float(re.search(r"held-out loss: (\S+) bits per character\n$", output)[1])
+
+    on_directml, on_cpu = score("directml", "25"), score("cpu", "25")
+    assert on_directml == pytest.approx(on_cpu, abs=0.05) and on_directml < 4.5  # Guessing scores 7.
+
+
+def new_mocker():
+    return MockerFixture(SimpleNamespace(getini=lambda option: False))
+
+
+def mocked_two_xpus_get_ddp_over_their_own_backend():
+    mocker = new_mocker()
+    vendor_mocks.mock_xpu(mocker)
+    mocker.patch.object(torch.distributed, "is_xccl_available", create=True, return_value=True)
+    trainer = lightning.Trainer(**trainer_kwargs("xpu", 2, "16-mixed"), logger=False)
+    for strategy in (trainer.strategy, lightning.Fabric(**fabric_kwargs("xpu")).strategy):
+        assert strategy.parallel_devices == [torch.device("xpu", 0), torch.device("xpu", 1)]
+        assert strategy.process_group_backend == "xccl"
+    assert trainer.precision_plugin.device == "xpu"
+    assert type(trainer.precision_plugin.scaler).__name__ == "PortableGradScaler"  # xpu:1 has no float64.
+
+
+def mocked_mps_is_handed_to_lightning_by_name():
+    vendor_mocks.mock_mps(new_mocker())
+    arguments = trainer_kwargs("mps")
+    assert (arguments["accelerator"], arguments["devices"], arguments["strategy"]) == ("mps", [0], "auto")
+    with pytest.raises(ValueError, match="mps:0 has no float64"):
+        fabric_kwargs("mps", precision="64-true")
