@@ -1,0 +1,99 @@
+"""Every change to torch goes through here, so that all of them can be taken back."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeAlias
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.jit import _builtins
+
+Function: TypeAlias = Callable[..., Any]
+
+_INSIDERS = ("torch", __name__.partition(".")[0])
+_ABSENT = object()
+
+
+def is_insider(module_globals: dict[str, Any]) -> bool:
+    """Say whether code is torch's or this library's.
+
+    Those two must not believe that there is CUDA: they would go on to call its driver.
+    """
+    return str(module_globals.get("__name__")).partition(".")[0] in _INSIDERS
+
+
+def asked_by_insider() -> bool:
+    """Say whether the function that calls this one was called by an insider."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and is_insider(frame.f_globals)
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.active = True
+        self._steps: list[Callable[[], object]] = []
+
+    def on_undo(self, step: Callable[[], object]) -> None:
+        self._steps.append(step)
+
+    def undo(self) -> None:
+        self.active = False
+        while self._steps:
+            self._steps.pop()()
+
+    def set(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute of a module or a class. One that was inherited is undone by deleting it."""
+        previous = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        if previous is _ABSENT:
+            self.on_undo(lambda: name in vars(owner) and delattr(owner, name))  # type: ignore[func-returns-value]
+        else:
+            self.on_undo(lambda: setattr(owner, name, previous))
+
+    def replace(self, owner: Any, name: str, new: Any) -> None:
+        """Replace a function or a class, also in the module that defines it, as torch.cuda.memory."""
+        original = getattr(owner, name)
+        if isinstance(new, FunctionType):
+            self._disguise(new, original, owner, name)
+        self.set(owner, name, new)
+        home = sys.modules.get(getattr(original, "__module__", None) or "")
+        if home and not home.__name__.startswith("torch._C") and vars(home).get(name) is original:
+            self.set(home, name, new)
+
+    def intercept(self, owner: Any, name: str, hook: Function, *, spare_insiders: bool = False) -> None:
+        """Replace a function by `hook(original, *args, **kwargs)`, if this torch has the function."""
+        original = getattr(owner, name, None)
+        if original is None:
+            return
+
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            # A reference taken now outlives the undo.
+            if not self.active or (spare_insiders and not is_dynamo_compiling() and asked_by_insider()):
+                return original(*args, **kwargs)
+            return hook(original, *args, **kwargs)
+
+        self.replace(owner, name, redirected)
+
+    def _disguise(self, new: FunctionType, original: Function, owner: Any, name: str) -> None:
+        """Let signatures, pickle, TorchScript and torch.compile treat `new` as they did the original."""
+        functools.update_wrapper(new, original)
+        is_method = isinstance(owner, type)
+        new.__module__ = owner.__module__ if is_method else owner.__name__
+        new.__qualname__ = f"{owner.__qualname__}.{name}" if is_method else name
+        vars(new)["_redirected"] = True
+        if operator := _builtins._find_builtin(original):
+            _builtins._register_builtin(new, operator)
+            self.on_undo(lambda: _builtins._get_builtin_table().pop(id(new)))
+
+
+def answer(journal: Journal, name: str, function: Function, *, spare_insiders: bool = False) -> None:
+    """Let `function` answer in place of `torch.cuda.<name>`."""
+
+    def hook(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    journal.intercept(torch.cuda, name, hook, spare_insiders=spare_insiders)

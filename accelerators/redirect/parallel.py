@@ -1,0 +1,134 @@
+"""DataParallel on one device, and process groups on the target's backend."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.utils._pytree import tree_map_only
+
+from .journal import Function, Journal
+from .target import Target, names_cuda
+
+
+def patch(journal: Journal, target: Target) -> None:
+    _patch_data_parallel(journal, target)
+    if distributed.is_available():
+        _patch_distributed(journal, target)
+
+
+def _call_on(device: torch.device, module: Function, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    return module(*args, **kwargs)
+
+
+def _patch_data_parallel(journal: Journal, target: Target) -> None:
+    def begin(
+        original: Function,
+        wrapper: Any,
+        module: nn.Module,
+        device_ids: Any = None,
+        output_device: Any = None,
+        dim: int = 0,
+    ) -> None:
+        nn.Module.__init__(wrapper)
+        device = target.device(next(iter(device_ids or ()), None))
+        wrapper.module, wrapper.dim, wrapper.src_device_obj = module.to(device), dim, device
+        wrapper.output_device = target.ordinal(device)
+        wrapper.device_ids = [wrapper.output_device]
+
+    def forward(original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not wrapper.device_ids:  # Made before the redirect, without a device.
+            return original(wrapper, *args, **kwargs)
+        return _call_on(target.device(wrapper.device_ids[0]), wrapper.module, args, kwargs)
+
+    def data_parallel(
+        original: Function,
+        module: nn.Module,
+        inputs: Any,
+        device_ids: Any = None,
+        output_device: Any = None,
+        dim: int = 0,
+        module_kwargs: Any = None,
+    ) -> Any:
+        if not isinstance(inputs, tuple):
+            inputs = () if inputs is None else (inputs,)
+        return _call_on(
+            target.device(next(iter(device_ids or ()), None)), module, inputs, module_kwargs or {}
+        )
+
+    journal.intercept(nn.DataParallel, "__init__", begin)
+    journal.intercept(nn.DataParallel, "forward", forward)
+    journal.intercept(nn.parallel, "data_parallel", data_parallel)
+
+
+def _patch_distributed(journal: Journal, target: Target) -> None:
+    backend = target.accelerator.distributed_backend
+    # gloo copies nothing between devices, and takes no device of its own.
+    binds_devices = target.type != "cpu" and backend != "gloo"
+
+    def edit_group(arguments: dict[str, Any]) -> None:
+        asked = arguments.get("backend")
+        if isinstance(asked, str) and "nccl" in asked.lower():
+            arguments["backend"] = _translate_backend(asked.lower(), target.type, backend)
+            arguments.pop("pg_options", None)  # NCCL's own.
+        if names_cuda(arguments.get("device_id")):
+            arguments["device_id"] = target.device(arguments["device_id"]) if binds_devices else None
+
+    def edit_first_group(arguments: dict[str, Any]) -> None:
+        arguments["backend"] = arguments.get("backend") or "cpu:gloo,cuda:nccl"  # CUDA's default.
+        edit_group(arguments)
+
+    def edit_barrier(arguments: dict[str, Any]) -> None:
+        ordinals = arguments.get("device_ids")
+        if ordinals:
+            indices = [target.device(each).index for each in ordinals]
+            arguments["device_ids"] = indices if binds_devices else None
+
+    def edit_wrapper(arguments: dict[str, Any]) -> None:
+        devices, output = arguments.get("device_ids"), arguments.get("output_device")
+        is_cpu = target.type == "cpu"
+        arguments["device_ids"] = None if is_cpu or not devices else list(map(target.place, devices))
+        arguments["output_device"] = None if is_cpu else target.place(output)
+
+    def edit_mesh(arguments: dict[str, Any]) -> None:
+        if arguments.get("device_type") == "cuda":
+            arguments["device_type"] = target.type
+
+    mesh = import_module("torch.distributed.device_mesh")
+    for owner, name, edit in (
+        (distributed, "init_process_group", edit_first_group),
+        (distributed, "new_group", edit_group),
+        (distributed, "barrier", edit_barrier),
+        (nn.parallel.DistributedDataParallel, "__init__", edit_wrapper),
+        (mesh, "init_device_mesh", edit_mesh),
+        (mesh.DeviceMesh, "__init__", edit_mesh),
+    ):
+        journal.intercept(owner, name, _editing(edit))
+    journal.intercept(distributed, "is_nccl_available", lambda original: True, spare_insiders=True)
+
+
+def _translate_backend(asked: str, device_type: str, backend: str) -> str:
+    """Translate "nccl", or a backend for each kind of device as in "cpu:gloo,cuda:nccl"."""
+    if ":" not in asked:
+        return backend
+    pairs = (pair.strip().partition(":") for pair in asked.split(","))
+    chosen = {kind: name for kind, _, name in pairs if kind != "cuda"} | {device_type: backend}
+    if set(chosen.values()) == {"gloo"}:
+        return "gloo"
+    return ",".join(f"{kind}:{name}" for kind, name in chosen.items())
+
+
+def _editing(edit: Callable[[dict[str, Any]], None]) -> Function:
+    """Return a hook that lets `edit` change the arguments by name, however they were passed."""
+
+    def hook(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        edit(call.arguments)
+        return original(*call.args, **call.kwargs)
+
+    return hook

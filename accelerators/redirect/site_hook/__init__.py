@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH. It must hold nothing but sitecustomize, which Python runs at its start."""

@@ -1,0 +1,60 @@
+"""What cannot work without CUDA keeps its name, and says so when it is used."""
+
+from __future__ import annotations
+
+import inspect
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from .imports import after_import
+from .journal import Function, Journal, answer
+from .target import Target
+
+_HARMLESS = ("check_error", "cudaStatus")
+_EXTENSION = ("A CUDA extension", "Use the package's plain PyTorch code")
+
+
+def patch(journal: Journal, target: Target, untouched: dict[str, Any]) -> None:
+    """Refuse whatever is still as in `untouched`, so the names of a future torch are covered too."""
+    for name in torch.cuda.__all__:
+        value = getattr(torch.cuda, name, None)
+        if name in _HARMLESS or value is not untouched.get(name):
+            continue
+        if inspect.isclass(value) and not issubclass(value, BaseException):
+            journal.replace(torch.cuda, name, _refusing_class(target, name))
+        elif callable(value) and not inspect.isclass(value):
+            answer(journal, name, _refusing(target, name))
+    # Importing it here would load setuptools, which may be missing.
+    extensions = ["torch.utils.cpp_extension"]
+    journal.on_undo(after_import(extensions, lambda module: _patch_extensions(journal, target, module)))
+
+
+def _refusing(target: Target, name: str) -> Function:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise target.refusal(f"torch.cuda.{name}")
+
+    return refuse
+
+
+def _refusing_class(target: Target, name: str) -> type:
+    return type(name, (), {"__new__": _refusing(target, name), "__module__": "torch.cuda"})
+
+
+def _patch_extensions(journal: Journal, target: Target, module: ModuleType) -> None:
+    def describe(*args: object, **kwargs: object) -> NoReturn:
+        raise target.refusal(*_EXTENSION)
+
+    def build(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+        sources = arguments.get("sources", ())
+        files = [sources] if isinstance(sources, str) else sources
+        has_kernels = arguments.get("cuda_sources") or any(str(each).endswith(".cu") for each in files)
+        if has_kernels or arguments.get("with_cuda"):
+            raise target.refusal(*_EXTENSION)
+        return original(*args, **kwargs)
+
+    journal.intercept(module, "CUDAExtension", describe)
+    journal.intercept(module, "load", build)
+    journal.intercept(module, "load_inline", build)

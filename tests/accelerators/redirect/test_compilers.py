@@ -1,0 +1,85 @@
+"""What keeps tables of torch's functions must work during the redirect and after it."""
+
+import pytest
+import torch
+from torch import nn
+
+from anydevice.accelerators import redirect_cuda
+
+pytestmark = pytest.mark.every_torch
+
+
+def neutral(x):
+    return x.to(torch.float32) + torch.ones(2, device=x.device) + torch.arange(2).to(x.device)
+
+
+def compiles(device):
+    torch.compiler.reset()
+    x = torch.ones(2, device=device)
+    assert torch.compile(neutral, backend="aot_eager", fullgraph=True)(x).tolist() == [2, 3]
+
+
+def scripts(device):
+    def function(x):
+        return x.to(torch.float32) + torch.ones(2, device=x.device) + x.new_zeros(2)
+
+    assert torch.jit.script(function)(torch.ones(2, device=device)).tolist() == [2, 2]
+    layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0, device=device)
+    x = torch.ones(1, 1, 4, device=device)
+    torch.testing.assert_close(torch.jit.script(layer)(x).cpu(), layer(x).cpu())
+
+
+def traces(device):
+    x = torch.ones(2, device=device)
+    assert torch.jit.trace(neutral, x)(x).tolist() == [2, 3]
+    assert torch.fx.symbolic_trace(neutral_module())(x).tolist() == [2, 2]
+
+
+def neutral_module():
+    class Module(nn.Module):
+        def forward(self, x):
+            return x.to(x.device) + torch.ones_like(x, dtype=torch.float32) + x.new_zeros(2, device=x.device)
+
+    return Module()
+
+
+def moves_lazy_modules(device):
+    layer = nn.LazyLinear(3, device=device).to(device).double().float()
+    assert layer(torch.ones(2, device=device)).device == device
+
+
+def builds_on_meta(device):
+    with torch.device("meta"):
+        assert torch.ones(1).is_meta and torch.tensor([1]).is_meta and nn.Linear(1, 1).weight.is_meta
+
+
+@pytest.mark.parametrize("check", [compiles, scripts, traces, moves_lazy_modules, builds_on_meta])
+def test_during_and_after(target, accelerator, check):
+    with redirect_cuda(target):
+        check(accelerator.device())
+    check(accelerator.device())
+
+
+def test_lazy_module_goes_to_cuda(device):
+    assert nn.LazyLinear(3).cuda()(torch.ones(2).cuda()).device == device
+
+
+def test_compiled_code_may_name_cuda(device):
+    def function(x):
+        y = x.cuda() + x.to("cuda") + torch.ones(2, device="cuda:0") + torch.ones(2).to(0)
+        if torch.cuda.is_available() and y.is_cuda:
+            y = y + torch.zeros(2, device=torch.device("cuda")) + 1
+        return y
+
+    torch.compiler.reset()
+    result = torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(2))
+    assert (result.device, result.tolist()) == (device, [5, 5])
+
+
+def test_compiled_code_may_autocast(device):
+    def function(x):
+        with torch.autocast("cuda"):
+            return x @ x
+
+    torch.compiler.reset()
+    assert torch.compile(function, backend="eager")(torch.ones(2, 2).cuda()).dtype is torch.float16

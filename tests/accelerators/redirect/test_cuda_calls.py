@@ -1,0 +1,137 @@
+import copy
+import importlib
+import os
+import pickle
+
+import pytest
+import torch
+
+from anydevice.accelerators import redirect_cuda
+
+pytestmark = pytest.mark.every_torch
+MIB = 2**20
+
+
+def test_figures_are_the_devices_own(device, accelerator):
+    truth = accelerator.properties(0)
+    assert torch.cuda.is_available() and torch.cuda.is_initialized()
+    assert torch.cuda.device_count() == accelerator.auto_device_count()
+    for spelling in (None, 0, "cuda", torch.device("cuda:0"), device):
+        properties = torch.cuda.get_device_properties(spelling)
+        assert (properties.name, properties.total_memory) == (truth.name, truth.total_memory)
+        assert torch.cuda.get_device_name(spelling) == truth.name
+        assert torch.cuda.get_device_capability(spelling) == (0, 0)
+        torch.cuda.synchronize(spelling)
+    assert properties.multi_processor_count is None
+    assert copy.deepcopy(properties) == properties
+    assert torch.cuda.is_bf16_supported() == truth.supports_bfloat16
+    free, total = torch.cuda.mem_get_info()
+    assert 0 < free <= total == truth.total_memory
+
+
+@pytest.mark.parametrize("target", ["directml"])
+def test_discrete_gpu_is_cuda_0(device):
+    assert [torch.cuda.get_device_name(index) for index in (0, 2)] == ["Large GPU", "Integrated GPU"]
+
+
+def test_memory_follows_tensors(device):
+    torch.cuda.reset_peak_memory_stats()
+    start = torch.cuda.memory_allocated()
+    block = torch.ones(8 * MIB, dtype=torch.uint8, device="cuda")
+    views = [block[1:], block[2:]]
+    assert torch.cuda.memory.memory_allocated() - start == pytest.approx(8 * MIB, abs=MIB)
+    del block, views
+    stats = torch.cuda.memory_stats()
+    assert stats["allocated_bytes.all.current"] < start + MIB
+    assert torch.cuda.max_memory_reserved() >= torch.cuda.max_memory_allocated() >= start + 7 * MIB
+    assert torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"] >= start + 7 * MIB
+    torch.cuda.reset_peak_memory_stats()
+    assert torch.cuda.max_memory_allocated() < start + MIB
+    with pytest.warns(UserWarning, match="has no effect"):
+        torch.cuda.set_per_process_memory_fraction(0.5)
+
+
+def test_seeds_and_states(device):
+    def draw():
+        return torch.rand(3, device="cuda").tolist()
+
+    torch.cuda.manual_seed(5)
+    state, first = torch.cuda.get_rng_state(), draw()
+    assert torch.cuda.initial_seed() == 5
+    torch.cuda.set_rng_state(state)
+    with torch.random.fork_rng():
+        assert draw() == first
+    assert draw() == first
+    torch.cuda.default_generators[0].manual_seed(5)
+    assert draw() == first
+    torch.cuda.seed_all()
+    assert draw() != first
+    with pytest.warns(UserWarning, match="another kind of device"):
+        torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))
+
+
+def test_generator_is_still_a_class(device):
+    class Own(torch.Generator):
+        pass
+
+    made = [torch.Generator("cuda"), torch.Generator(device=torch.device("cuda", 0))]
+    first, second = (torch.rand(2, device="cuda", generator=each.manual_seed(1)).tolist() for each in made)
+    assert first == second
+    assert isinstance(made[0], torch.Generator | None) and isinstance(
+        torch.default_generator, torch.Generator
+    )
+    assert type(Own()) is Own and not isinstance(made[0], Own)
+    assert pickle.loads(pickle.dumps(made[0])).initial_seed() == 1
+
+
+def test_streams_and_events(device):
+    default, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
+    assert default is torch.cuda.default_stream() and side.device == device
+    with torch.cuda.stream(side), torch.cuda.stream(None):
+        assert torch.cuda.current_stream() is side
+        event = side.record_event()
+    assert torch.cuda.current_stream() is default
+    default.wait_event(event)
+    assert event.query() and side.query() and isinstance(event, torch.cuda.Event)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record(), end.record()
+    assert start.elapsed_time(end) >= 0
+    with pytest.raises(RuntimeError, match="enable_timing"):
+        event.elapsed_time(end)
+    with torch.cuda.nvtx.range("step"):
+        assert not torch.cuda.is_current_stream_capturing()
+
+
+def test_every_public_name_still_resolves(target):
+    modules = (torch.cuda, torch.cuda.amp, torch.cuda.memory, torch.cuda.random)
+    before = {(module, name): value for module in modules for name, value in vars(module).items()}
+    with redirect_cuda(target):
+        for (module, name), value in before.items():
+            now = getattr(module, name)
+            assert (callable(now), isinstance(now, type)) == (callable(value), isinstance(value, type)), name
+
+
+def test_what_cannot_work_says_so(target, device):
+    message = f"needs real CUDA, and CUDA is redirected to {target}"
+    for name in ("CUDAGraph", "graph", "make_graphed_callables", "cudart", "utilization", "ExternalStream"):
+        with pytest.raises(NotImplementedError, match=f"torch.cuda.{name} {message}"):
+            getattr(torch.cuda, name)()
+    with pytest.raises(NotImplementedError, match=message):
+        torch.cuda.graphs.CUDAGraph()
+    with pytest.raises(NotImplementedError, match=message):
+        _ = torch.cuda.current_stream().cuda_stream
+    assert issubclass(torch.cuda.OutOfMemoryError, RuntimeError)
+
+
+def test_cuda_extensions_say_so(device, tmp_path, monkeypatch):
+    pytest.importorskip("setuptools")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "built"))
+    extensions = importlib.import_module("torch.utils.cpp_extension")
+    for attempt in (
+        lambda: extensions.CUDAExtension("kernel", ["kernel.cu"]),
+        lambda: extensions.load("kernel", ["binding.cpp", "kernel.cu"]),
+        lambda: extensions.load_inline("kernel", "", cuda_sources="__global__ void f() {}"),
+    ):
+        with pytest.raises(NotImplementedError, match="A CUDA extension needs real CUDA"):
+            attempt()
+    assert not os.path.exists(tmp_path / "built")

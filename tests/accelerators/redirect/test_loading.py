@@ -1,0 +1,61 @@
+import io
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.every_torch
+
+
+def checkpoint(value, location, zipped=True):
+    """Save as a machine with that device would: a storage's location is only a label in the file."""
+    file = io.BytesIO()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: location)
+        torch.save(value, file, _use_new_zipfile_serialization=zipped)
+    file.seek(0)
+    return file
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_checkpoint_saved_on_cuda(device, zipped, weights_only):
+    base = torch.arange(4.0)
+    whole, part = torch.load(checkpoint([base, base[2:]], "cuda:0", zipped), weights_only=weights_only)
+    assert whole.device == part.device == device
+    whole += 1
+    assert part.tolist() == [3, 4]
+
+
+def test_map_location(device):
+    def load(saved_on, location):
+        return torch.load(checkpoint(torch.ones(2), saved_on), map_location=location, weights_only=True)
+
+    for location in (
+        "cuda",
+        "cuda:0",
+        torch.device("cuda"),
+        {"cpu": "cuda:0"},
+        lambda s, _: s.cuda(),
+        device,
+    ):
+        assert load("cpu", location).device == device
+    assert load("cuda:7", {"cuda:7": "cuda:0"}).device == device
+    assert load("cuda:7", "cpu").device.type == "cpu"
+    assert load("cpu", None).device.type == "cpu"
+
+
+def test_own_checkpoint_returns_to_the_device(device, tmp_path):
+    torch.save(torch.ones(2).cuda(), tmp_path / "own.pt")
+    loaded = torch.load(tmp_path / "own.pt", weights_only=True)
+    assert (loaded.device, loaded.tolist()) == (device, [1, 1])
+
+
+def test_torchscript_archive(device, tmp_path):
+    torch.jit.script(torch.nn.Linear(1, 1)).save(str(tmp_path / "linear.pt"))
+    assert torch.jit.load(tmp_path / "linear.pt", map_location="cuda").weight.device == device
+
+
+def test_storages(device):
+    storage = torch.tensor([1, 2], dtype=torch.uint8).untyped_storage()
+    assert storage.cuda().device == storage.to(device="cuda").device == device
+    assert storage.cuda().cpu().tolist() == [1, 2]
