@@ -15,12 +15,11 @@ from ..utilities.device_parser import parse_indices, whole_number
 from ..utilities.exceptions import AcceleratorUnavailableError
 from ..utilities.units import plural
 from .descriptions import DeviceMemory, DeviceProperties
+from .device_names import ALIASES, split_device
 from .lazy_torch import torch
 from .search import find_by_free_memory
 
 Device: TypeAlias = "torch.device | str | int | None"
-
-ALIASES = {"dml": "directml", "rocm": "cuda"}
 
 
 class Accelerator(ABC):
@@ -41,7 +40,8 @@ class Accelerator(ABC):
         """`index` fixes the default device. Without it, that is the current one."""
         self._default_index: int | None = None
         self._devices: dict[object, torch.device] = {}  # By every spelling that holds an index.
-        self._autocast_dtypes: dict[object, torch.dtype] = {}  # By index, or by the dtype asked for.
+        self._without_index: set[object] = set()  # Spellings of the default device.
+        self._autocast_dtypes: dict[object, torch.dtype] = {}  # By index (None: any) or by dtype.
         if index is not None:
             self._default_index = self._index(index)
 
@@ -103,12 +103,18 @@ class Accelerator(ABC):
         if index is None and (index := self._default_index) is None:
             index = self._current_index()
         kind = type(index)  # Exactly, since True and 1.0 would find the entry for 1.
-        if (kind is int or kind is torch.device or kind is str) and (known := self._devices.get(index)):
-            return known
+        if kind is int or kind is torch.device or kind is str:
+            if known := self._devices.get(index):
+                return known
+            if index in self._without_index:
+                return self.device()
         number = self._index(index)
         device = self._devices[number] = self._devices.get(number) or self._new_device(number)
-        if (kind is torch.device or kind is str) and split_device(index)[1] is not None:
-            self._devices[index] = device
+        if kind is torch.device or kind is str:
+            if split_device(index)[1] is None:
+                self._without_index.add(index)
+            else:
+                self._devices[index] = device
         return device
 
     def current_device(self) -> torch.device:
@@ -262,13 +268,17 @@ class Accelerator(ABC):
         return index
 
     def _autocast_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
-        if dtype is not None and type(dtype) is not torch.dtype:
+        key: object = dtype
+        if dtype is None:
+            if None not in self._autocast_dtypes:
+                key = self._current_index() if self._default_index is None else self._default_index
+        elif type(dtype) is not torch.dtype:
             raise TypeError(f"dtype must be a torch.dtype, such as torch.float16, not {dtype!r:.60}.")
-        key = self._index(None) if dtype is None else dtype
         if known := self._autocast_dtypes.get(key):
             return known
         device = self.device()
-        dtype = dtype or self._default_autocast_dtype(device)
+        if dtype is None:
+            dtype, key = self._default_autocast_dtype(device), None if self._agrees_on_bfloat16() else key
         if dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(
                 f"{self.name()} cannot autocast to {dtype}. "
@@ -280,6 +290,10 @@ class Accelerator(ABC):
 
     def _default_autocast_dtype(self, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if self.properties(device).supports_bfloat16 else torch.float16
+
+    def _agrees_on_bfloat16(self) -> bool:
+        """Say whether all devices are known to, which saves `autocast` asking for the current one."""
+        return False
 
     def _prepare_autocast(self, dtype: torch.dtype) -> None:
         """Make autocast work in this dtype, or raise. torch would only warn, and run in float32."""
@@ -294,19 +308,3 @@ class Accelerator(ABC):
 
     def _runs_torch_scaler(self) -> bool:
         return bool(self.properties().supports_float64)
-
-
-def split_device(device: object) -> tuple[str, int | None]:
-    if isinstance(device, str):
-        return split_device_name(device)
-    if isinstance(device, torch.device):
-        return device.type, device.index
-    raise TypeError(f"A device is a torch.device, its string or an index, not {device!r:.60}.")
-
-
-def split_device_name(text: str) -> tuple[str, int | None]:
-    """Read "cuda" or " CUDA:1 " without torch, which knows neither our names nor other cases."""
-    kind, colon, index = (part.strip() for part in text.lower().partition(":"))
-    if colon and not (index.isdecimal() and len(index) < 9):
-        raise ValueError(f"{text!r:.60} is not a device. Write one index after the colon, as in '{kind}:0'.")
-    return kind, int(index) if colon else None

@@ -56,7 +56,7 @@ class MPSAccelerator(NativeAccelerator):
     def device(self, index: Device = None) -> torch.device:
         if self._module._is_in_bad_fork():  # Metal would hang or crash without a word.
             raise AcceleratorUnavailableError(f"mps is unavailable. {_BAD_FORK}")
-        return super().device(index)
+        return NativeAccelerator.device(self, index)  # Faster than super(), on a hot path.
 
     def properties(self, device: Device = None) -> DeviceProperties:
         self.device(device)
@@ -71,7 +71,8 @@ class MPSAccelerator(NativeAccelerator):
         )
 
     def synchronize(self, device: Device = None) -> None:
-        self.device(device)
+        if device is not None or self._module._is_in_bad_fork():
+            self.device(device)
         self._module.synchronize()
 
     def memory(self, device: Device = None) -> DeviceMemory:
@@ -86,10 +87,11 @@ class MPSAccelerator(NativeAccelerator):
         )
 
     def autocast(self, dtype: torch.dtype | None = None) -> AbstractContextManager[Any]:
+        dtype = self._autocast_dtype(dtype)
+        if dtype is not torch.float32:
+            return torch.autocast("mps", dtype=dtype)
         # torch 2.4 refuses even a disabled autocast for this device.
-        if self._autocast_dtype(dtype) is torch.float32 and not _torch_is_at_least("2.5"):
-            return nullcontext()
-        return super().autocast(dtype)
+        return super().autocast(dtype) if _torch_is_at_least("2.5") else nullcontext()
 
     def _seed_devices(self, seed: int) -> None:
         self.device()

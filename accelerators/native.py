@@ -39,8 +39,10 @@ class NativeAccelerator(Accelerator):
         )
 
     def synchronize(self, device: Device = None) -> None:
-        index = self.device(device).index
-        if self._is_started(index):
+        if device is None and self._default_index is None:
+            if self._is_initialized():
+                self._module.synchronize()
+        elif self._is_started(index := self.device(device).index):
             self._module.synchronize(index)
 
     def memory(self, device: Device = None) -> DeviceMemory:
@@ -92,19 +94,25 @@ class NativeAccelerator(Accelerator):
         figures: tuple[int, int] | None = self._optional("mem_get_info", index)
         return figures
 
+    def _agrees_on_bfloat16(self) -> bool:
+        return (
+            len({self.properties(index).supports_bfloat16 for index in range(self.auto_device_count())}) == 1
+        )
+
     def _in_use(self) -> bool:
         return super()._in_use() and hasattr(torch, self.device_type) and self._is_initialized()
 
     def _is_initialized(self) -> bool:
         check = getattr(self._module, "is_initialized", None)
-        return check is None or bool(check())
+        return check is None or check() is not False
 
     def _is_started(self, index: int) -> bool:
         """Say whether this process may have used the device. Must not start it."""
         return self._is_initialized()
 
     def _current_index(self) -> int:
-        return int(self._module.current_device()) if self._is_initialized() else 0
+        index: int = self._module.current_device() if self._is_initialized() else 0
+        return index
 
     def _set_current_index(self, index: int) -> None:
         self._module.set_device(index)

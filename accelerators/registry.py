@@ -8,9 +8,10 @@ from contextlib import suppress
 from typing import Any, TypeVar, overload
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
-from .accelerator import ALIASES, Accelerator, split_device_name
+from .accelerator import Accelerator
 from .cpu import CPUAccelerator
 from .cuda import CUDAAccelerator
+from .device_names import ALIASES, split_device_name
 from .directml import DirectMLAccelerator
 from .lazy_torch import torch
 from .mps import MPSAccelerator

@@ -1,0 +1,24 @@
+"""Reading a device's name as people type it."""
+
+from __future__ import annotations
+
+from .lazy_torch import torch
+
+ALIASES = {"dml": "directml", "rocm": "cuda"}
+
+
+def split_device(device: object) -> tuple[str, int | None]:
+    """Return the kind, and the index if there is one."""
+    if isinstance(device, str):
+        return split_device_name(device)
+    if isinstance(device, torch.device):
+        return device.type, device.index
+    raise TypeError(f"A device is a torch.device, its string or an index, not {device!r:.60}.")
+
+
+def split_device_name(text: str) -> tuple[str, int | None]:
+    """Read "cuda" or " CUDA:1 " without torch, which knows neither our names nor other cases."""
+    kind, colon, index = (part.strip() for part in text.lower().partition(":"))
+    if colon and not (index.isdecimal() and len(index) < 9):
+        raise ValueError(f"{text!r:.60} is not a device. Write one index after the colon, as in '{kind}:0'.")
+    return kind, int(index) if colon else None
