@@ -1,0 +1,26 @@
+"""What importing and asking cost, and where they work."""
+
+import pytest
+
+pytestmark = pytest.mark.every_torch
+
+ASK_EVERY_BACKEND = """
+from anydevice.accelerators import AcceleratorRegistry, device_utils, lightning, num_cuda_devices
+reasons = {name: AcceleratorRegistry.get(name).unavailable_reason() for name in AcceleratorRegistry}
+counts = {name: AcceleratorRegistry.get(name).auto_device_count() for name in AcceleratorRegistry}
+device_utils.clean_memory()
+say([counts, all(reasons[name] for name in ("xpu", "mps", "directml"))])
+say([name for name in ("torch", "lightning", "rich") if name in sys.modules])
+"""
+COUNTS = {"cuda": 2, "xpu": 0, "mps": 0, "directml": 0, "cpu": 1}
+
+
+def test_asking_every_backend_on_an_nvidia_machine_loads_no_torch(machine):
+    assert machine({"gpus": [{}, {}]}).python(ASK_EVERY_BACKEND).said == [[COUNTS, True], []]
+
+
+def test_both_packages_import_and_count_without_fcntl(machine, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['fcntl'] = None")
+    lab = machine({"gpus": [{}, {}]}, PYTHONPATH=str(tmp_path))
+    said = lab.python(f"say(attempt(__import__, 'fcntl'))\n{ASK_EVERY_BACKEND}").said
+    assert said[0].startswith("ModuleNotFoundError") and said[1] == [COUNTS, True]
