@@ -53,7 +53,7 @@ def parse_indices(devices: object, available: int, kind: str) -> list[int]:
     """Return the indices that a selection names among `available` devices of one kind."""
     selection = parse_selection(devices)
     if isinstance(selection, int):
-        selection = list(range(available if selection == -1 else selection))
+        selection = list(range(available if selection == -1 else min(selection, available + 1)))
     if not selection or max(selection) >= available:
         present = f"{available} {kind} device{'' if available == 1 else 's'}"
         remedy = f"Choose among {list(range(available))}." if available else "Choose another accelerator."
@@ -65,7 +65,7 @@ def _problem_with(selection: int | list[int]) -> str | None:
     if selection == 0:
         return "is a count of zero. For the first device give [0]."
     if isinstance(selection, int):
-        size, lowest = selection, selection + 1
+        size, lowest = 1, selection + 1
     else:
         size, lowest = len(selection), min(selection, default=0)
     if size > MAX_DEVICES:

@@ -49,6 +49,8 @@ _FAULTS = {
     "hidden_processes": 1 << 7,
     "cuinit_fails": 1 << 8,
     "mig_unprivileged": 1 << 9,
+    "nvml_only": 1 << 10,
+    "hidden_process_memory": 1 << 11,
 }
 
 # Above the largest pid Linux hands out, so a foreign process is never a real one.

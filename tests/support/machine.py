@@ -29,6 +29,7 @@ PRELUDE = f"""
 import json, os, subprocess, sys, time, warnings
 from anydevice.utilities import *
 JOB = [sys.executable, {JOB!r}]
+QUIET = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 def say(value):
     os.write(1, json.dumps(value).encode() + b"\\n")
 def attempt(function, *arguments, **options):

@@ -1,0 +1,89 @@
+"""Time a search beside Lightning's and nvitop's, from the start of the interpreter to its end."""
+
+import argparse
+import os
+import subprocess
+
+from harness import ANYDEVICE, fleetsim, interleave, machine, python, report, seconds
+
+from anydevice.utilities.reservations.ledger import Ledger
+from anydevice.utilities.reservations.record import Record
+
+OURS = "from anydevice.accelerators import find_usable_cuda_devices as find; find({})"
+LIGHTNING = OURS.replace("anydevice", "lightning.fabric")
+NVITOP = "from nvitop import select_devices; assert len(select_devices(min_count=2, max_count=2)) == 2"
+FLOOR = """
+import ctypes, os
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+assert not ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2()
+cuda = ctypes.CDLL("libcuda.so.1")
+assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+"""
+PEAK = OURS.format(2) + "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+
+
+def on(fleet, command, cudart=False, records=0):
+    def measure():
+        with machine(fleet, cudart) as env:
+            # Budgets on the last half of the GPUs, so that the search must weigh every record.
+            uuids = [fleetsim.gpu_uuid(8 + number % 8) for number in range(records)]
+            claims = [Record("reservation", [uuid], pid=os.getpid(), budgets={uuid: 2**30}) for uuid in uuids]
+            entries = list(map(Ledger(env["ANYDEVICE_DIR"]).post, claims))
+            for entry in entries:
+                entry.grant()
+            taken = seconds(command, env)
+            for entry in entries:
+                entry.withdraw()
+            return taken
+
+    return measure
+
+
+def compare(what, ours, other, limit):
+    figure = f"{ours * 1000:.0f} ms / {other * 1000:.0f} ms = {ours / other:.2f}"
+    report(what, figure, f"at most {limit}", ours / other <= limit)
+
+
+def simulated(rounds):
+    sixteen = {"defaults": {"nvlink": "switch"}, "gpus": [{"numa_node": index // 8} for index in range(16)]}
+    median = interleave(
+        {
+            **{count: on("realistic", python(OURS.format(count))) for count in (1, 2, 8)},
+            "lightning": on("realistic", python(LIGHTNING.format(2)), cudart=True),
+            "floor": on("realistic", python(FLOOR)),
+            "run": on("realistic", [ANYDEVICE, "run", "-n", "1", "--", "true"]),
+            "idle": on("idle-8xh100", python(OURS.format(2))),
+            "idle 1": on("idle-8xh100", python(OURS.format(1))),
+            "idle run": on("idle-8xh100", [ANYDEVICE, "run", "-n", "1", "--", "true"]),
+            "nvitop": on("idle-8xh100", python(NVITOP)),
+            "crowded": on(sixteen, python(OURS.format(2)), records=100),
+        },
+        rounds,
+    )
+    print(f"Simulated driver; medians of {rounds} interleaved rounds.")
+    compare("2 GPUs, realistic: ours / Lightning", median[2], median["lightning"], 0.1)
+    compare("2 GPUs, realistic: ours / the floor", median[2], median["floor"], 1.4)
+    compare("2 GPUs, idle-8xh100: ours / nvitop", median["idle"], median["nvitop"], 1)
+    compare("realistic: 8 GPUs / 1", median[8], median[1], 1.25)
+    compare("realistic: anydevice run / the Python call", median["run"], median[1], 1.25)
+    compare("idle-8xh100: anydevice run / the Python call", median["idle run"], median["idle 1"], 1.25)
+    compare("16 GPUs and 100 live records / 8 and none", median["crowded"], median["idle"], 2)
+    with machine("idle-8xh100") as env:
+        peak = int(subprocess.check_output(python(PEAK), env=env)) / 1024
+    report("Peak memory of the caller", f"{peak:.1f} MiB", "under 25", peak < 25)
+
+
+def real(rounds):
+    programs = {"ours": OURS.format(1), "lightning": LIGHTNING.format(1), "floor": FLOOR}
+    median = interleave({name: on(None, python(code)) for name, code in programs.items()}, rounds)
+    print(f"This machine's driver; medians of {rounds} interleaved rounds.")
+    compare("1 GPU: ours / Lightning", median["ours"], median["lightning"], 0.1)
+    compare("1 GPU: ours / the floor", median["ours"], median["floor"], 1.4)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--real", action="store_true", help="use this machine's GPUs, not the simulator")
+    options = parser.parse_args()
+    (real if options.real else simulated)(options.rounds)

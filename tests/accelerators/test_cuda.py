@@ -1,0 +1,95 @@
+import pytest
+from fleetsim import gpu_uuid
+from machine import needs_cuda_torch
+
+from anydevice.utilities.host import torch_build
+
+GET = """
+        from anydevice.accelerators import get_accelerator
+        import torch
+"""
+
+
+@needs_cuda_torch
+def test_nothing_starts_before_setup_and_only_the_chosen_gpu_after_it(machine):
+    box = machine("mixed", cudart=True)
+    script = box.start(f"""{GET}
+        from unittest import mock
+        acc = get_accelerator()
+        device = acc.device(acc.find_usable_devices(1)[0])
+        acc.synchronize(), acc.empty_cache(), acc.teardown(), acc.reset_peak_memory(), acc.manual_seed(1)
+        say([acc.name(), str(device), acc.properties(device).name, acc.properties(3).supports_bfloat16])
+        pause()
+        tensor = torch.empty(2**28, dtype=torch.uint8, device=device)
+        acc.synchronize(), acc.synchronize(device), acc.empty_cache(), acc.empty_cache(device)
+        say(acc.memory(device).allocated)
+        say(attempt(acc.setup_device, torch.device("cpu")))
+        acc.setup_device(device), get_accelerator("cuda").setup_device(device)
+        say([str(acc.current_device()), acc.find_usable_devices(1)])
+        del tensor
+        clear = torch._C._cuda_clearCublasWorkspaces
+        with mock.patch("torch._C._cuda_clearCublasWorkspaces", wraps=clear) as spy:
+            acc.teardown()
+        say([acc.memory().reserved, spy.call_count])
+    """)
+    assert script.hear() == ["cuda", "cuda:2", "NVIDIA A100 80GB PCIe", False]
+    assert script.pid not in {event["pid"] for event in box.events()}
+    script.resume()
+    assert script.hear() == 2**28
+    assert script.hear().startswith("ValueError: CUDAAccelerator drives cuda devices")
+    assert script.hear() == ["cuda:2", [2]]
+    assert script.hear() == [0, 1]
+    assert script.stderr.read().count("Tensor Cores") == 1
+    assert {event["uuid"] for event in box.events("ctxCreate")} == {gpu_uuid(1)}
+
+
+@needs_cuda_torch
+def test_the_advice_on_tensor_cores_goes_only_where_it_applies(machine):
+    result = machine("mixed", cudart=True).python(f"""{GET}
+        def set_up(case, index, precision="highest", rank="0"):
+            if not os.fork():
+                os.environ["RANK"] = rank
+                torch.set_float32_matmul_precision(precision)
+                print(case, file=sys.stderr, flush=True)
+                get_accelerator("cuda").setup_device(torch.device("cuda", index))
+                os._exit(0)
+            assert not os.wait()[1]
+        set_up("turing", 3), set_up("chosen", 2, precision="high")
+        set_up("rank", 2, rank="1"), set_up("default", 2)
+    """)
+    assert [line.split()[0] for line in result.stderr.splitlines()] == [
+        "turing",
+        "chosen",
+        "rank",
+        "default",
+        "cuda:2",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fleet", "mask", "warning"),
+    [
+        ("driver-mismatch", None, "reboot"),
+        ("idle-8xh100", "[0]", "'[0]'"),
+        ("idle-8xh100", "", ""),
+        ("no-driver", None, ""),
+    ],
+)
+def test_auto_warns_only_when_it_passes_over_broken_gpus(machine, fleet, mask, warning):
+    result = machine(fleet).python(
+        """
+        from anydevice.accelerators import get_accelerator
+        say([get_accelerator().name(), attempt(get_accelerator, "cuda"), "torch" in sys.modules])
+        """,
+        **({} if mask is None else {"CUDA_VISIBLE_DEVICES": mask}),
+    )
+    name, error, imported = result.said[0]
+    assert (name, imported) == ("cpu", False) and error.startswith("AcceleratorUnavailableError: cuda")
+    assert warning in result.stderr and bool(warning) == bool(result.stderr)
+
+
+@pytest.mark.every_torch
+@pytest.mark.skipif(bool(torch_build().cuda), reason="needs a CPU build of torch")
+def test_a_cpu_build_is_named_as_the_cause(machine):
+    result = machine("desktop").python(f"{GET}        say(get_accelerator().name())")
+    assert result.said == ["cpu"] and "built without CUDA" in result.stderr

@@ -1,0 +1,204 @@
+import sys
+
+import pytest
+from machine import is_running, until
+
+TWO = {"gpus": [{}, {}]}
+HOLD = "say(attempt(find_usable_cuda_devices, {}))\npause()"
+START_CUDA = """
+        import ctypes
+        def compute_on(ordinal, gib=20):
+            cuda, context, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+            assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
+            cuda.cuCtxSetCurrent(context)
+            assert not cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(gib << 30))
+"""
+
+
+@pytest.mark.parametrize("fleet", ["realistic", "exclusive-idle"])
+def test_eight_callers_at_once_get_eight_gpus_and_the_ninth_is_told_who_has_them(machine, fleet):
+    for _ in range(2):
+        box = machine(fleet)
+        script = box.script("""
+            say("ready")
+            pause()
+            devices = find_usable_cuda_devices(1)
+            job = subprocess.Popen([*JOB, "--startup=3", "--seconds=100"], env=cuda_environ(devices))
+            say(devices)
+            job.wait()
+        """)
+        callers = [box.spawn(sys.executable, script) for _ in range(8)]
+        assert [caller.hear() for caller in callers] == ["ready"] * 8
+        for caller in callers:
+            caller.resume()
+        assert sorted(caller.hear() for caller in callers) == [[index] for index in range(8)]
+        ninth = box.ask("find_usable_cuda_devices(1)")
+        assert all(f"(script0.py, pid {caller.pid})" in ninth for caller in callers)
+        assert len({caller.stdout.readline() for caller in callers}) == 8
+        assert not box.collisions()
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "subprocess.Popen(JOB + slow, env=cuda_environ(devices))",
+        "subprocess.Popen(JOB + slow, env={**os.environ, 'CUDA_VISIBLE_DEVICES': str(devices[0])})",
+        "subprocess.Popen(JOB + slow, env={**bare, 'CUDA_VISIBLE_DEVICES': str(devices[0])})",
+        "os.system(f'CUDA_VISIBLE_DEVICES={devices[0]} ' + ' '.join(JOB + slow) + ' &')",
+    ],
+    ids=["cuda_environ", "own mask", "own environment", "shell"],
+)
+def test_a_launcher_spreads_its_jobs_and_gets_no_gpu_twice(machine, launch):
+    launcher = machine("idle-8xh100").start(f"""
+        slow, bare, given = ["--startup=100"], dict(os.environ), []
+        for _ in range(8):
+            given += (devices := find_usable_cuda_devices(1))
+            {launch}
+        say([given, attempt(find_usable_cuda_devices, 1)])
+    """)
+    given, ninth = launcher.hear()
+    assert given == list(range(8)) and "0 are usable" in ninth
+
+
+def test_launchers_that_exit_still_spread_their_jobs(machine):
+    box = machine("idle-8xh100")
+    assert [box.cli("find").stdout for _ in range(10)] == [f"{index % 8}\n" for index in range(10)]
+
+
+@pytest.mark.parametrize("environment", ["cuda_environ(devices)", "None"])
+def test_a_launcher_gets_back_the_gpu_whose_job_has_ended(machine, environment):
+    result = machine(TWO).python(f"""
+        for seconds in ("1", "100", "100"):
+            say(devices := find_usable_cuda_devices(1, timeout=60))
+            subprocess.Popen(["sleep", seconds], env={environment}, **QUIET)
+    """)
+    assert result.said == [[0], [1], [0]]
+
+
+def test_a_crashed_script_does_not_block_its_rerun_even_if_its_loaders_live(machine):
+    box = machine(TWO)
+    script = box.start("""
+        devices = find_usable_cuda_devices(2)
+        if not os.fork():
+            say(os.getpid())
+        time.sleep(100)
+    """)
+    loader = script.hear()
+    assert "leased by" in box.ask("find_usable_cuda_devices(2)")
+    script.crash()
+    assert box.ask("find_usable_cuda_devices(2)") == [0, 1]
+    assert is_running(loader)
+
+
+def test_a_loader_that_exits_does_not_end_the_lease(machine):
+    box = machine(TWO)
+    box.start("""
+        find_usable_cuda_devices(1)
+        with reserve_cuda_devices(1):
+            if not os.fork():
+                sys.exit()
+            say(os.wait())
+            pause()
+    """).hear()
+    assert [len(device["holders"]) for device in box.listing()["devices"]] == [1, 1]
+
+
+def test_an_unused_lease_expires(machine):
+    box = machine(TWO)
+    notebook = box.start(HOLD.format("2, hold=1.5"))
+    assert notebook.hear() == [0, 1]
+    assert box.ask("find_usable_cuda_devices(2, timeout=20)") == [0, 1]
+    assert notebook.poll() is None
+
+
+@pytest.mark.parametrize("call", ["-1", "2, hold=0"])
+def test_some_claims_last_only_for_the_probe(machine, call):
+    box = machine(TWO)
+    assert box.start(HOLD.format(call)).hear() == [0, 1]
+    assert list(box.ledger.iterdir()) == []
+
+
+def test_a_caller_that_will_not_wait_outlasts_a_rivals_probe(machine):
+    box = machine({**TWO, "defaults": {"compute_mode": "exclusive_process"}, "latency_ms": {"context": 700}})
+    rivals = [box.start(HOLD.format(-1)) for _ in range(2)]
+    assert [rival.hear() for rival in rivals] == [[0, 1]] * 2
+    box.start(HOLD.format(-1))
+    until(lambda: len(box.events("cuInit")) == 6)
+    assert box.ask("find_usable_cuda_devices(2)") == [0, 1]
+    assert not box.collisions()
+
+
+@pytest.mark.parametrize(
+    ("fleet", "hold"),
+    [
+        ("idle-8xh100", 600),
+        ("idle-8xh100", 0),
+        ("exclusive-idle", 600),
+        ("exclusive-idle", 0),
+        ("container", 600),
+    ],
+)
+def test_a_notebook_cell_run_twice_gets_its_gpu_again(machine, fleet, hold):
+    box = machine(fleet)
+    result = box.python(f"""{START_CUDA}
+        for _ in range(3):
+            say(devices := find_usable_cuda_devices(1, hold={hold}, min_free="70G"))
+            compute_on(devices[0])
+            loader = subprocess.Popen(["sleep", "5"], **QUIET)
+    """)
+    assert result.said[0] == result.said[1] == result.said[2]
+    assert len(box.events("ctxCreate")) == 2  # One probe, and the notebook itself.
+
+
+def test_a_cell_that_has_not_started_cuda_gets_its_own_idle_gpus_back(machine):
+    box = machine(TWO)
+    assert box.ask("[find_usable_cuda_devices(2) for _ in range(3)]") == [[0, 1]] * 3
+    assert len(list(box.ledger.iterdir())) == 1
+
+
+def test_a_launcher_with_a_context_of_its_own_still_spreads(machine):
+    result = machine("idle-8xh100").python(f"""{START_CUDA}
+        compute_on(0, gib=1)
+        say([find_usable_cuda_devices(1)[0] for _ in range(8)])
+    """)
+    assert sorted(result.said[0]) == list(range(8))
+
+
+def test_threads_are_rivals(machine):
+    answers = (
+        machine("exclusive-idle")
+        .python("""
+        import threading
+        for _ in range(9):
+            threading.Thread(target=lambda: say(attempt(find_usable_cuda_devices, 1))).start()
+    """)
+        .said
+    )
+    assert sorted(answer for answer in answers if isinstance(answer, list)) == [[index] for index in range(8)]
+
+
+def test_allow_busy_shares_leases_evenly_and_never_a_reservation(machine):
+    box = machine({"gpus": [{}, {}, {}]})
+    assert box.start("say(reserve_cuda_devices().devices)\npause()").hear() == [0]
+    assert [box.start(HOLD.format("1, allow_busy=True")).hear() for _ in range(4)] == [[1], [2], [1], [2]]
+
+
+def test_two_interleaved_claims_do_not_both_stand(machine):
+    """Both read an empty ledger and choose GPU 0 before either writes. Only the second read saves them."""
+    box = machine(TWO)
+    script = """
+        def stop_before_first_write(event, arguments, seen=[]):
+            if event == "os.rename" and not seen:
+                seen.append(say("chosen"))
+                pause()
+        sys.addaudithook(stop_before_first_write)
+        say(reserve_cuda_devices().devices)
+        pause()
+    """
+    callers = [box.start(script), box.start(script)]
+    assert [caller.hear() for caller in callers] == ["chosen"] * 2
+    answers = []
+    for caller in callers:
+        caller.resume()
+        answers.append(caller.hear())
+    assert answers == [[0], [1]]
