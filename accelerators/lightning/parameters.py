@@ -30,11 +30,13 @@ def tracking_parameters(module: torch.nn.Module | None) -> Iterator[None]:
 
 def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Point an optimizer that was built before the move at the parameters that the model now has."""
+    has_stale_state = False
     for group in optimizer.param_groups:
         for position, old in enumerate(group["params"]):
             if (new := _successors.get(old)) is not None:
                 group["params"][position] = new  # In place: LBFGS keeps this list.
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
-    if optimizer.state:
+                    has_stale_state = True
+    if has_stale_state:
         optimizer.load_state_dict(optimizer.state_dict())  # Puts the state where each parameter is.

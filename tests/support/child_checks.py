@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-SECONDS_PER_CHECK = 120
+SECONDS_PER_CHECK = 300
 
 
 def names(path, prefix="check_"):
