@@ -26,7 +26,7 @@ def machine(fleet, cudart=False):
             name: value for name, value in os.environ.items() if not (fleet and name.startswith("CUDA_"))
         }
         simulated = fleetsim.environment(fleet, folder, cudart=cudart) if fleet else {}
-        yield {**inherited, **simulated, "ANYDEVICE_DIR": f"{folder}/ledger"}
+        yield {**inherited, **simulated, "ANYDEVICE_DIR": f"{folder}/claims"}
 
 
 def python(code):

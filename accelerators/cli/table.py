@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -26,9 +26,10 @@ def print_listing(
     devices: Sequence[DeviceInfo],
     queue: Sequence[dict[str, Any]],
     problem: str | None,
-    console: Console | None = None,
 ) -> None:
-    console = console or Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
+    console = Console()
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = _PIPE_COLUMNS  # So that grep finds a GPU's whole status on its line.
     rows = [_row(device, console.options.ascii_only) for device in devices]
     if rows and console.width >= _TABLE_COLUMNS:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

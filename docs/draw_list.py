@@ -1,0 +1,49 @@
+"""Redraw docs/list.svg: `anydevice list` on a simulated machine with two jobs and a waiter."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+DOCS = Path(__file__).resolve().parent
+SIMULATOR = DOCS.parent / "tests/fleetsim"
+ANYDEVICE = Path(sys.executable).with_name("anydevice")
+WIDTH = 132
+SVG = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {terminal_width} {terminal_height}">
+<style>.{unique_id}-matrix {{font: {char_height}px "DejaVu Sans Mono", Menlo, Consolas, monospace}}
+{styles}</style><defs>{lines}</defs><rect width="100%" height="100%" fill="#292929"/>
+<g class="{unique_id}-matrix">{matrix}</g></svg>
+"""
+
+sys.path.insert(0, str(SIMULATOR))
+import fleetsim  # noqa: E402
+
+fleet = fleetsim.load("busy-lab")
+fleet["gpus"][4] = {"faults": ["lost"]}
+with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    env = {**os.environ, **fleetsim.environment(fleet, folder), "ANYDEVICE_DIR": f"{folder}/claims"}
+    for options, gib, sign in (("-n1", 30, "stdout"), ("--budget=10G", 8, "stdout"), ("-n3", 1, "stderr")):
+        command = [
+            ANYDEVICE,
+            "run",
+            options,
+            "--",
+            sys.executable,
+            SIMULATOR / "job.py",
+            f"--gib={gib}",
+            "--seconds=99",
+        ]
+        job = stack.enter_context(subprocess.Popen(command, env=env, **{sign: subprocess.PIPE}))
+        stack.callback(job.kill)
+        getattr(job, sign).readline()
+    terminal = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(WIDTH)}
+    output = subprocess.check_output([ANYDEVICE, "list"], env=env | terminal, text=True)
+
+console = Console(record=True, width=WIDTH)
+console.print(Text.from_ansi(output.rstrip()))
+console.save_svg(str(DOCS / "list.svg"), code_format=SVG)
