@@ -34,7 +34,7 @@ class MPSAccelerator(NativeAccelerator):
         if _is_under_rosetta():
             return "This Python is built for Intel and runs under Rosetta. Install an arm64 Python."
         if not torch.backends.mps.is_built():
-            return f"torch {torch_build().version} was built without MPS. Install the macOS wheel from PyPI."
+            return f"torch {torch_build().version} was built without MPS. Install an MPS build of torch."
         return f"torch finds no Metal GPU, or macOS {platform.mac_ver()[0]} is too old for it. Update macOS."
 
     @classmethod

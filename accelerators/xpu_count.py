@@ -15,7 +15,7 @@ from ..utilities.host import torch_build
 
 _IPEX = "intel_extension_for_pytorch"
 _MASKS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "ZE_FLAT_DEVICE_HIERARCHY")
-_INSTALL = "pip install torch --index-url https://download.pytorch.org/whl/xpu"
+_INSTALL = "install an XPU build of torch, 2.5 or later"
 
 
 class Count(NamedTuple):
@@ -57,13 +57,13 @@ def _extensions() -> list[str]:
 def _problem_with_build() -> str | None:
     build = torch_build()
     if not build.version:
-        return f"torch is missing. Run: {_INSTALL}"
+        return f"torch is missing. For an Intel GPU, {_INSTALL}."
     has_ipex = not (build.cuda or build.hip) and find_spec(_IPEX) is not None
     if _extensions() and not has_ipex:
-        return f"torch {build.version} drives Intel GPUs only with {_IPEX}. Upgrade it: {_INSTALL}"
+        return f"torch {build.version} drives Intel GPUs only with {_IPEX}. To do without it, {_INSTALL}."
     # Intel's own builds, which go with IPEX, and early ones do not name their toolkit.
     if not (build.xpu or "xpu" in build.version or has_ipex):
-        return f"torch {build.version} was built without XPU. For an Intel GPU run: {_INSTALL}"
+        return f"torch {build.version} was built without XPU. For an Intel GPU, {_INSTALL}."
     return None
 
 

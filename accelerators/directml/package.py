@@ -33,7 +33,7 @@ def load() -> Package:
     if not is_imported():
         right_system = sys.platform == "win32" or is_wsl()
         if not find_spec("torch_directml"):
-            missing = "torch-directml is not installed. Run: pip install 'anydevice[directml]'"
+            missing = "torch-directml is not installed. Run: pip install torch-directml"
             return Package(problem=missing if right_system else _WRONG_SYSTEM)
         if not right_system and dxcore.library() is None:
             return Package(problem=_WRONG_SYSTEM)

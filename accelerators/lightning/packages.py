@@ -18,7 +18,7 @@ def find_package(choices: dict[str, str], given: Iterable[object]) -> ModuleType
     imported = [top for top in choices if top in sys.modules]
     candidates = _mentioned(choices, given) or imported or [top for top in choices if find_spec(top)]
     if not candidates:
-        raise ModuleNotFoundError("Lightning is not installed. Run: pip install 'anydevice[lightning]'")
+        raise ModuleNotFoundError("Lightning is not installed. Run: pip install lightning")
     if len(candidates) > 1:
         by_caller = (_mentioned(choices, names) for names in _callers_names())
         candidates = next((tops for tops in by_caller if len(tops) == 1), candidates)

@@ -20,7 +20,7 @@ def test_on_the_stand_in(compiler, request, call):
 @pytest.mark.parametrize(
     ("wsl", "installed", "advice"),
     [
-        (True, False, "pip install 'anydevice[directml]'"),
+        (True, False, "pip install torch-directml"),
         (False, False, "only on Windows and WSL"),
         (False, True, "only on Windows and WSL"),
     ],

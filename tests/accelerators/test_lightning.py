@@ -32,8 +32,8 @@ def test_on_two_devices_of_a_plugin(with_toy_plugin, request, call):
     child_checks.verify(request, CHECKS, with_toy_plugin)
 
 
-def test_missing_lightning_names_the_extra():
-    with pytest.raises(ModuleNotFoundError, match=r"anydevice\[lightning\]"):
+def test_missing_lightning_names_the_package():
+    with pytest.raises(ModuleNotFoundError, match="pip install lightning"):
         packages.find_package({"no_such_distribution": "no_such_distribution"}, [])
 
 

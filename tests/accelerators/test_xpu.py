@@ -109,7 +109,7 @@ def test_torch_2_4_counts_with_ipex_and_imports_it_on_first_use(child_torch, tmp
 )
 def test_the_wrong_build_is_named_with_its_remedy(mocks, mocker, build, cause):
     mocker.patch.object(xpu_count, "torch_build", return_value=build)
-    with pytest.raises(AcceleratorUnavailableError, match=f"{cause}.*pip install torch.*whl/xpu"):
+    with pytest.raises(AcceleratorUnavailableError, match=f"{cause}.*install an XPU build of torch"):
         get_accelerator("xpu")
 
 
