@@ -176,7 +176,7 @@ class Accelerator(ABC):
 
     def manual_seed(self, seed: int) -> None:
         """Seed the CPU and every device of this backend."""
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(int(seed))  # Unlike torch.manual_seed, it refuses numpy's.
 
     def get_rng_state(self, device: Device = None) -> torch.Tensor:
         self.device(device)
@@ -189,7 +189,7 @@ class Accelerator(ABC):
     def generator(self, seed: int | None = None, device: Device = None) -> torch.Generator:
         """Return a new generator that random operations on the device accept."""
         generator = self._new_generator(self.device(device))
-        return generator if seed is None else generator.manual_seed(seed)
+        return generator if seed is None else generator.manual_seed(int(seed))
 
     # Precision
 

@@ -75,7 +75,7 @@ class NativeAccelerator(Accelerator):
 
     def manual_seed(self, seed: int) -> None:
         super().manual_seed(seed)
-        self._seed_devices(seed)
+        self._seed_devices(int(seed))
 
     def get_rng_state(self, device: Device = None) -> torch.Tensor:
         state: torch.Tensor = self._module.get_rng_state(self.device(device))

@@ -3,6 +3,7 @@
 import pickle
 import threading
 
+import numpy
 import pytest
 import torch
 
@@ -111,7 +112,7 @@ def check_housekeeping_keeps_the_current_device(accelerator):
 def check_random_state_follows_the_seed(accelerator):
     accelerator.manual_seed(1)
     first = accelerator.get_rng_state()
-    accelerator.manual_seed(2)
+    accelerator.manual_seed(numpy.int64(2))
     assert not torch.equal(accelerator.get_rng_state(), first)
     accelerator.set_rng_state(first)
     assert torch.equal(accelerator.get_rng_state(), first)
@@ -159,6 +160,7 @@ def compute_the_same_numbers_from_the_same_seed(accelerator):
 
     assert draw(1) == draw(1) != draw(2)
     assert draw(1, generator=accelerator.generator(5)) == draw(2, generator=accelerator.generator(5))
+    assert accelerator.generator(numpy.int64(5)).initial_seed() == 5
 
 
 def compute_in_low_precision_only_in_the_context_and_thread(accelerator):
