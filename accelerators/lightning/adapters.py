@@ -98,7 +98,8 @@ def _to_cpu(value: Any) -> Any:
         return type(value)(map(_to_cpu, value))
     if isinstance(value, dict):
         moved = copy.copy(value)  # Keeps a state dict's version metadata.
-        moved.update(zip(value, map(_to_cpu, value.values()), strict=True))
+        for key, item in value.items():  # Not `update`, with which a Counter would count the pairs.
+            moved[key] = _to_cpu(item)
         return moved
     return value
 

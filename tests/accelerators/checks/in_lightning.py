@@ -7,6 +7,7 @@ import re
 import runpy
 import socket
 import sys
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -133,9 +134,10 @@ def check_fabric_learns_with_an_optimizer_built_first_and_resumes(package):
     losses = run_fabric(fabric, model, optimizer)
     assert model.seen == {("privateuseone:1", torch.float16, True)}
     assert losses[-1] < losses[0] / 100
-    fabric.save("state.ckpt", {"model": model, "optimizer": optimizer})
+    milestones = Counter([30])  # As in the state of a MultiStepLR.
+    fabric.save("state.ckpt", {"model": model, "optimizer": optimizer, "milestones": milestones})
     fabric, model, optimizer = start()
-    fabric.load("state.ckpt", {"model": model, "optimizer": optimizer})
+    assert fabric.load("state.ckpt", {"model": model, "optimizer": optimizer}) == {"milestones": milestones}
     assert run_fabric(fabric, model, optimizer)[0] < losses[0] / 100
 
 
