@@ -58,7 +58,8 @@ def _problem_with_build() -> str | None:
     build = torch_build()
     if not build.version:
         return f"torch is missing. For an Intel GPU, {_INSTALL}."
-    has_ipex = not (build.cuda or build.hip) and find_spec(_IPEX) is not None
+    # IPEX also comes for the CPU alone.
+    has_ipex = not (build.cuda or build.hip or "+cpu" in build.version) and find_spec(_IPEX) is not None
     if _extensions() and not has_ipex:
         return f"torch {build.version} drives Intel GPUs only with {_IPEX}. To do without it, {_INSTALL}."
     # Intel's own builds, which go with IPEX, and early ones do not name their toolkit.

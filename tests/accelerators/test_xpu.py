@@ -113,6 +113,12 @@ def test_the_wrong_build_is_named_with_its_remedy(mocks, mocker, build, cause):
         get_accelerator("xpu")
 
 
+def test_ipex_does_not_make_a_cpu_build_an_xpu_one(child_torch, tmp_path):
+    (tmp_path / "intel_extension_for_pytorch.py").write_text("")
+    child_torch("return 0", "2.8.0+cpu")
+    assert "built without XPU" in XPUAccelerator.unavailable_reason()
+
+
 @has_mem_get_info
 def test_a_working_driver_is_believed(intel):
     get_accelerator("xpu").memory(1)
