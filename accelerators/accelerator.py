@@ -15,7 +15,7 @@ from ..utilities.device_parser import parse_indices, whole_number
 from ..utilities.exceptions import AcceleratorUnavailableError
 from ..utilities.units import plural
 from .descriptions import DeviceMemory, DeviceProperties
-from .device_names import ALIASES, split_device
+from .device_names import ALIASES, CHOICES, split_device
 from .lazy_torch import torch
 from .search import find_by_free_memory
 
@@ -258,9 +258,13 @@ class Accelerator(ABC):
         if index is None:
             kind, index = split_device(device)
             if not self._answers_to(kind):
-                raise ValueError(
-                    f"{type(self).__name__} drives {self.device_type} devices, not {device}. "
+                remedy = (
                     f"Use get_accelerator({str(device)!r}) for that one."
+                    if kind.isidentifier() and kind not in CHOICES
+                    else f"Give an int, or a string such as '{self.name()}:0'."
+                )
+                raise ValueError(
+                    f"{type(self).__name__} drives {self.device_type} devices, not {str(device)!r}. {remedy}"
                 )
             return self._index(index)
         if index < 0:

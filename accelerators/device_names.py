@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from ..utilities.device_parser import whole_number
 from .lazy_torch import torch
 
 ALIASES = {"dml": "directml", "rocm": "cuda"}
+CHOICES = ("auto", "gpu")  # These ask for a choice, and name no backend.
 
 
 def split_device(device: object) -> tuple[str, int | None]:
@@ -13,6 +15,8 @@ def split_device(device: object) -> tuple[str, int | None]:
         return split_device_name(device)
     if isinstance(device, torch.device):
         return device.type, device.index
+    if (index := whole_number(device)) is not None:
+        raise TypeError(f"The index {index} names no kind of device. Add one, as in 'cuda:{index}'.")
     raise TypeError(f"A device is a torch.device, its string or an index, not {device!r:.60}.")
 
 

@@ -11,7 +11,7 @@ from ..utilities.exceptions import AcceleratorUnavailableError, warn
 from .accelerator import Accelerator
 from .cpu import CPUAccelerator
 from .cuda import CUDAAccelerator
-from .device_names import ALIASES, split_device_name
+from .device_names import ALIASES, CHOICES, split_device_name
 from .directml import DirectMLAccelerator
 from .lazy_torch import torch
 from .mps import MPSAccelerator
@@ -27,7 +27,6 @@ _BUILT_IN: tuple[type[Accelerator], ...] = (
     DirectMLAccelerator,
     CPUAccelerator,
 )
-_CHOICES = ("auto", "gpu")
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Accelerator])
 
@@ -70,7 +69,7 @@ class _Registry(Mapping[str, dict[str, Any]]):
     ) -> Any:
         """Register a class, by a call or as a decorator. `init_params` go to its constructor."""
         key = _key(name)
-        if not key or ":" in key or key in _CHOICES:
+        if not key or ":" in key or key in CHOICES:
             raise ValueError(f"{name!r} cannot name an accelerator. Choose a word other than auto and gpu.")
         if key in self._entries and not override:
             raise ValueError(
@@ -129,7 +128,9 @@ class _Registry(Mapping[str, dict[str, Any]]):
     def _describe_unknown(self, name: str) -> str:
         from difflib import get_close_matches
 
-        names = [*_CHOICES, *self]
+        if name in CHOICES or name in ALIASES:
+            return f"{name!r} is not a backend's own name. Use get_accelerator({name!r}), which resolves it."
+        names = [*CHOICES, *self]
         close = get_close_matches(name, [*names, *ALIASES], n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
         return f"There is no accelerator {name!r:.60}.{guess} The names are {', '.join(names)}."
@@ -187,7 +188,7 @@ def get_accelerator(name: str | torch.device = "auto") -> Accelerator:
 
 
 def _build(kind: str, index: int | None) -> Accelerator:
-    if kind in _CHOICES:
+    if kind in CHOICES:
         accelerator = first_that_works(kind)
     elif reason := (accelerator := lookup(kind)).unavailable_reason():
         raise AcceleratorUnavailableError(f"{accelerator.name()} is unavailable. {reason}")

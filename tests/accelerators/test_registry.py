@@ -78,6 +78,21 @@ def test_bad_names_say_why(name, error, message):
         get_accelerator(name)
 
 
+@pytest.mark.parametrize(
+    ("function", "argument", "advice"),
+    [
+        (AcceleratorRegistry.get, "dml", r"Use get_accelerator\('dml'\)"),
+        (device_utils.synchronize_device, "gpu", r"Use get_accelerator\('gpu'\)"),
+        (device_utils.synchronize_device, 1, "as in 'cuda:1'"),
+        (CPUAccelerator().device, "1", "Give an int"),
+        (CPUAccelerator().device, "auto", "Give an int"),
+    ],
+)
+def test_a_refusal_does_not_advise_what_was_refused(function, argument, advice):
+    with pytest.raises((KeyError, TypeError, ValueError), match=advice):
+        function(argument)
+
+
 def test_auto_takes_the_first_that_works_and_gpu_refuses_the_cpu(mocker):
     order = ["cuda", "xpu", "mps", "directml"]
     suits = [mocker.patch.object(AcceleratorRegistry[name]["accelerator"], "_suits_auto") for name in order]
