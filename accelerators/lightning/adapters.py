@@ -117,6 +117,11 @@ class _Placement(_Derived):
         follow_parameters(optimizer)
         return super().setup_optimizer(optimizer)
 
+    def setup_optimizers(self, trainer: Any) -> None:  # Trainer, whose model may return one built earlier.
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            follow_parameters(optimizer)
+
     def teardown(self) -> None:
         # Trainer moves the model back to the CPU.
         with tracking_parameters(getattr(self, "lightning_module", None)):

@@ -33,7 +33,10 @@ def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     has_stale_state = False
     for group in optimizer.param_groups:
         for position, old in enumerate(group["params"]):
-            if (new := _successors.get(old)) is not None:
+            new = old
+            while new in _successors:  # Trainer moves the model there and back on every call.
+                new = _successors[new]
+            if new is not old:
                 group["params"][position] = new  # In place: LBFGS keeps this list.
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)

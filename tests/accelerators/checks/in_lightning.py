@@ -117,6 +117,17 @@ def check_trainer_takes_one_adapter_and_validates_without_inference_mode(package
     assert trainer.accelerator.get_device_stats(trainer.strategy.root_device)["memory.total"] == 8 * 2**30
 
 
+def check_trainer_learns_twice_with_an_optimizer_built_first(package):
+    model = MODELS[package]()
+    optimizer = model.configure_optimizers()
+    model.configure_optimizers = lambda: optimizer
+    for _ in range(2):
+        new_trainer(package, "directml", epochs=1, options={"enable_checkpointing": False}).fit(
+            model, batches()
+        )
+    assert model.losses[-1] < model.losses[7] / 5
+
+
 def check_true_precisions_reach_the_device(package):
     for precision, dtype in (("64-true", torch.float64), ("16-true", torch.float16)):
         model = MODELS[package]()
