@@ -54,7 +54,9 @@ def workloads(device):
 
 
 def seconds_per_call(work, where, calls, accelerator):
-    work(where)
+    for _ in range(calls):  # Switching the redirect empties the interpreter's caches and the processor's.
+        work(where)
+    accelerator.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
         work(where)
@@ -79,7 +81,7 @@ def main():
 
     cases = workloads(device)
     calls = {
-        name: max(5, int(SAMPLE_SECONDS / seconds_per_call(work, device, 20, accelerator)))
+        name: max(10, int(SAMPLE_SECONDS / seconds_per_call(work, device, 20, accelerator)))
         for name, work in cases.items()
     }
     samples = {(name, redirected): [] for name in cases for redirected in (False, True)}

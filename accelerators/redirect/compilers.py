@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from importlib import import_module
+from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,6 +14,15 @@ import torch
 from .journal import Function, Journal, is_insider
 from .target import Target
 
+_TABLES = (
+    ("torch._dynamo.trace_rules", "get_tensor_method"),
+    ("torch._dynamo.variables.torch", "TorchInGraphFunctionVariable._get_handlers"),
+    ("torch._dynamo.variables.user_defined", "UserDefinedClassVariable._in_graph_classes"),
+    ("torch._prims.context", "torch_to_refs_map"),
+    ("torch.overrides", "get_overridable_functions"),
+    ("torch.utils._device", "_device_constructors"),
+)
+
 
 def fill_tables(journal: Journal) -> None:
     """Fill the tables that torch fills on first use."""
@@ -19,11 +30,10 @@ def fill_tables(journal: Journal) -> None:
     # Many of the compiler's tables are built by its import, and could not be repaired after the undo.
     rules = import_module("torch._dynamo.trace_rules")
     rule_map = rules.get_torch_obj_rule_map()
-    rules.get_tensor_method()
-    import_module("torch._dynamo.variables.torch").TorchInGraphFunctionVariable._get_handlers()
-    import_module("torch._prims.context").torch_to_refs_map()
-    import_module("torch.utils._device")._device_constructors()
-    torch.overrides.get_overridable_functions()
+    for module, path in _TABLES:
+        # These are private, and a torch that has dropped one has nothing there to go wrong.
+        with contextlib.suppress(ImportError, AttributeError):
+            attrgetter(path)(import_module(module))()
 
     def forget_patches() -> None:
         if rules.get_torch_obj_rule_map() is not rule_map:  # The compiler rebuilds this one at times.

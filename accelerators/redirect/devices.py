@@ -66,11 +66,8 @@ def patch(journal: Journal, target: Target) -> None:
         ("device_count", len(target.devices), 0),
     ):
         _patch_presence(journal, name, value, nothing)
-    functions: dict[str, Function] = {
-        "init": lambda: None,
+    queries: dict[str, Function] = {
         "current_device": lambda: target.ordinal(),
-        "set_device": set_device,
-        "synchronize": lambda device=None: accelerator.synchronize(target.device(device)),
         "get_device_properties": get_device_properties,
         "get_device_name": lambda device=None: get_device_properties(device).name,
         "get_device_capability": get_device_capability,
@@ -82,8 +79,11 @@ def patch(journal: Journal, target: Target) -> None:
         "is_tf32_supported": lambda: False,
         "can_device_access_peer": can_device_access_peer,
     }
-    for name, function in functions.items():
-        answer(journal, name, function)
+    for name, function in queries.items():
+        answer(journal, name, function, is_query=True)
+    answer(journal, "init", lambda: None)
+    answer(journal, "set_device", set_device)
+    answer(journal, "synchronize", lambda device=None: accelerator.synchronize(target.device(device)))
     _patch_contexts(journal, target)
 
 

@@ -14,6 +14,7 @@ from . import (
     legacy_types,
     loading,
     memory,
+    optimizers,
     parallel,
     parameters,
     randomness,
@@ -37,6 +38,7 @@ _PARTS = (
     streams,
     amp,
     parallel,
+    optimizers,
 )
 
 

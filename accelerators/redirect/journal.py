@@ -90,10 +90,13 @@ class Journal:
             self.on_undo(lambda: _builtins._get_builtin_table().pop(id(new)))
 
 
-def answer(journal: Journal, name: str, function: Function, *, spare_insiders: bool = False) -> None:
-    """Let `function` answer in place of `torch.cuda.<name>`."""
+def answer(
+    journal: Journal, name: str, function: Function, *, spare_insiders: bool = False, is_query: bool = False
+) -> None:
+    """Let `function` answer in place of `torch.cuda.<name>`. torch.compile traces only a query."""
 
     def hook(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    journal.intercept(torch.cuda, name, hook, spare_insiders=spare_insiders)
+    guarded = hook if is_query else torch.compiler.disable(hook)
+    journal.intercept(torch.cuda, name, guarded, spare_insiders=spare_insiders)

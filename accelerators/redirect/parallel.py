@@ -68,8 +68,11 @@ def _patch_data_parallel(journal: Journal, target: Target) -> None:
 
 def _patch_distributed(journal: Journal, target: Target) -> None:
     backend = target.accelerator.distributed_backend
-    # gloo copies nothing between devices, and takes no device of its own.
+    # gloo works in host memory, and takes no device.
     binds_devices = target.type != "cpu" and backend != "gloo"
+
+    def is_on_target(tensor: torch.Tensor) -> bool:
+        return tensor.device.type == target.type
 
     def edit_group(arguments: dict[str, Any]) -> None:
         asked = arguments.get("backend")
@@ -92,6 +95,11 @@ def _patch_distributed(journal: Journal, target: Target) -> None:
     def edit_wrapper(arguments: dict[str, Any]) -> None:
         devices, output = arguments.get("device_ids"), arguments.get("output_device")
         is_cpu = target.type == "cpu"
+        if not is_cpu and backend == "gloo" and any(map(is_on_target, arguments["module"].parameters())):
+            raise NotImplementedError(
+                f"DistributedDataParallel cannot run on {target.name}: its process-group backend is gloo, "
+                "which does not carry that device's tensors. Run without it, or redirect to the CPU."
+            )
         arguments["device_ids"] = None if is_cpu or not devices else list(map(target.place, devices))
         arguments["output_device"] = None if is_cpu else target.place(output)
 

@@ -137,13 +137,15 @@ def patch(journal: Journal, target: Target) -> None:
 
     journal.replace(torch.cuda, "Stream", stream_class)
     journal.replace(torch.cuda, "Event", type("Event", (_Event,), shared))
-    journal.replace(torch.cuda, "StreamContext", _StreamContext)
+    # Its instances are of another class, because torch.compile takes this one's for CUDA's.
+    maker = {**shared, "__new__": lambda cls, stream: _StreamContext(stream)}
+    journal.replace(torch.cuda, "StreamContext", type("StreamContext", (), maker))
     journal.intercept(torch.Tensor, "record_stream", record_stream)
     answer(journal, "stream", _StreamContext)
     answer(journal, "default_stream", stream_class._default_on)
     answer(journal, "current_stream", stream_class._current_on)
     answer(journal, "set_stream", lambda stream: None if stream is None else stream._make_current())
-    answer(journal, "is_current_stream_capturing", lambda: False)
+    answer(journal, "is_current_stream_capturing", lambda: False, is_query=True)
     _silence_annotations(journal)
 
 

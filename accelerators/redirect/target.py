@@ -64,7 +64,6 @@ class Target:
         self._warned: set[str] = set()
         self.is_open = True
         self.place = self._fast_place()
-        self.device = _constant(self._device)
         self.lacks_float64 = _constant(self._lacks_float64)
         self.warn_once = _constant(self._warn_once)
 
@@ -96,7 +95,7 @@ class Target:
             self._places[device] = found
         return found
 
-    def _device(self, device: Any = None) -> torch.device:
+    def device(self, device: Any = None) -> torch.device:
         """Read the `device` argument of a torch.cuda call. A tensor's true device is accepted too."""
         if device is None:
             return self.current()

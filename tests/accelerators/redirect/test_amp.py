@@ -57,6 +57,17 @@ def test_scaler_skips_an_overflow_on_every_device(device):
             assert (weight.item(), scaler.get_scale()) == (0.75, 2.0)
 
 
+def test_scaler_with_an_optimizer_tuned_for_cuda(device):
+    weight = torch.ones(1, device="cuda", requires_grad=True)
+    optimizer, scaler = (
+        torch.optim.Adam([weight], lr=0.5, fused=True, capturable=True),
+        torch.amp.GradScaler(),
+    )
+    scaler.scale(weight).sum().backward()
+    scaler.step(optimizer)
+    assert weight.item() == pytest.approx(0.5)
+
+
 def test_scaler_keeps_its_class_and_pickles(device):
     scaler = torch.cuda.amp.GradScaler(init_scale=8.0)
     copied = pickle.loads(pickle.dumps(scaler))

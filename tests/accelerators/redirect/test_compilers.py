@@ -76,6 +76,18 @@ def test_compiled_code_may_name_cuda(device):
     assert (result.device, result.tolist()) == (device, [5, 5])
 
 
+def test_compiled_code_may_call_torch_cuda(device):
+    def function(x):
+        if torch.cuda.get_device_capability()[0] < 8:
+            x = x + torch.ones(2, device=torch.cuda.current_device())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.device(0):
+            return x + torch.cuda.FloatTensor([1])
+
+    torch.compiler.reset()
+    assert torch.compile(function, backend="eager")(torch.ones(2).cuda()).tolist() == [3, 3]
+
+
 def test_compiled_code_may_autocast(device):
     def function(x):
         with torch.autocast("cuda"):

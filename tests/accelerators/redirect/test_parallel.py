@@ -41,6 +41,12 @@ def test_nccl_becomes_the_targets_backend(device, backend, tmp_path, monkeypatch
         distributed.destroy_process_group()
 
 
+@pytest.mark.parametrize("target", ["directml"])
+def test_device_that_gloo_cannot_carry_says_so(device):
+    with pytest.raises(NotImplementedError, match=r"cannot run on directml.*gloo.*redirect to the CPU"):
+        nn.parallel.DistributedDataParallel(nn.Linear(1, 1).cuda(), device_ids=[0])
+
+
 def test_backend_for_each_kind_of_device():
     assert _translate_backend("nccl", "xpu", "xccl") == "xccl"
     assert _translate_backend("cpu:gloo,cuda:nccl", "xpu", "xccl") == "cpu:gloo,xpu:xccl"
