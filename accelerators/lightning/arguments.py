@@ -54,7 +54,7 @@ def _arguments(
     strategy = strategy.strip().lower() if isinstance(strategy, str) else strategy
     plugins = [] if plugins is None else list(plugins) if isinstance(plugins, Iterable) else [plugins]
     is_cpu = isinstance(backend, CPUAccelerator)
-    chosen = backend.parse_devices(devices) if is_cpu else _choose_devices(backend, devices)
+    chosen: Any = _count_processes(devices) if is_cpu else _choose_devices(backend, devices)
     arguments = {
         "accelerator": backend.device_type,  # By name: given its own CPU class, Lightning autocasts on CUDA.
         "devices": chosen,
@@ -79,6 +79,11 @@ def _arguments(
     return arguments
 
 
+def _count_processes(devices: Any) -> int:
+    ranks = _local_ranks() if parse_selection(devices) == -1 else 0
+    return ranks or CPUAccelerator.parse_devices(devices)
+
+
 def _choose_devices(backend: Accelerator, devices: Any) -> list[int]:
     selection, fixed = parse_selection(devices), backend._default_index
     if fixed is not None:
@@ -92,14 +97,20 @@ def _choose_devices(backend: Accelerator, devices: Any) -> list[int]:
         return list(backend.parse_devices(selection))
     if selection != -1:
         return backend.find_usable_devices(selection)
+    if ranks := _local_ranks():  # With fewer devices than ranks, each rank would train alone.
+        return backend.find_usable_devices(ranks)
     wants_all = not (isinstance(devices, str) and devices.strip().lower() == "auto")
     if not wants_all and (_is_notebook() or not _can_distribute(backend)):
         return backend.find_usable_devices(1)
-    # torchrun has fixed the number already.
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    count = int(ranks) if ranks.isdecimal() else len(backend.find_usable_devices(-1))
+    count = len(backend.find_usable_devices(-1))
     # Only a count takes a lease, and says why if nothing is usable.
     return backend.find_usable_devices(max(count, 1))
+
+
+def _local_ranks() -> int:
+    """Return how many ranks torchrun has started on this node, or 0."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return int(ranks) if ranks.isdecimal() else 0
 
 
 def _is_notebook() -> bool:

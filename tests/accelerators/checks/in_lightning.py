@@ -192,6 +192,13 @@ def check_the_cpu_gets_lightnings_own_classes_and_the_precision(package):
     assert new_fabric(package, "cpu", 2).world_size == 2
 
 
+def check_under_torchrun_auto_never_lets_each_rank_train_alone(package):
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    assert (trainer_kwargs("cpu")["devices"], trainer_kwargs("cpu", 1)["devices"]) == (2, 1)
+    with pytest.raises(ValueError, match="DDP cannot run on directml"):
+        new_trainer(package, "directml")
+
+
 def check_the_only_imported_distribution_is_chosen(package):
     del sys.modules["lightning" if package == "pytorch_lightning" else "pytorch_lightning"]
     assert type(trainer_kwargs("directml")["strategy"]).__mro__[-3].__module__.startswith(f"{package}.")
