@@ -94,13 +94,20 @@ def run_rank(rank: int, name: str, indices: list[int] | None, steps: int, meetin
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--accelerator", default="auto", help="auto, cuda, xpu, mps, directml or cpu")
+    parser.add_argument(
+        "--accelerator", default="auto", help="auto, cuda, xpu, mps, directml, cpu, or one device: cuda:1"
+    )
     parser.add_argument("--devices", type=int, default=1, help="how many, or -1 for all that are usable")
     parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
     try:
         accelerator = get_accelerator(options.accelerator)
-        indices = None if "LOCAL_RANK" in os.environ else accelerator.find_usable_devices(options.devices)
+        if "LOCAL_RANK" in os.environ:
+            indices = None
+        elif ":" in options.accelerator:
+            indices = [accelerator.device().index or 0]
+        else:
+            indices = accelerator.find_usable_devices(options.devices)
     except (ValueError, RuntimeError) as error:
         sys.exit(str(error))
     if indices == []:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from .counting import visible_inventory
 from .driver.children import Children
 from .driver.inventory import with_place_of
 from .driver.nvml import UsageMonitor
+from .exceptions import DevicesUnavailableError
 from .plan import Plan, make_plan, offered_gpus
 from .request import LEASE, Request
 from .reservations import holdings, ranks
@@ -29,11 +31,27 @@ _OWN_JOBS_SECONDS = 0.15
 _STUCK_AFTER_SECONDS = 2.0
 
 
-def acquire(request: Request, program: str | None = None, progress: Progress | None = None) -> Grant | Plan:
-    """Return the GPUs, or the plan that explains why there are none once the time is up."""
-    claimant, show = Claimant(request, program), progress or (lambda *_: None)
-    if grant := _replay(claimant):
-        return grant
+def acquire(request: Request, command: Sequence[str] = (), progress: Progress | None = None) -> Grant | Plan:
+    """Return the GPUs, or the plan that explains why there are none once the time is up.
+
+    `command` is the job that this process will become.
+    """
+    claimant = Claimant(request, command)
+    outcome = _replay(claimant) or _queue_for(claimant, progress or (lambda *_: None))
+    if isinstance(outcome, Plan):
+        ranks.remember(request, "", [])
+    return outcome
+
+
+def acquire_or_raise(request: Request) -> Grant:
+    outcome = acquire(request)
+    if isinstance(outcome, Plan):
+        raise outcome.error()
+    return outcome
+
+
+def _queue_for(claimant: Claimant, show: Progress) -> Grant | Plan:
+    request = claimant.request
     give_up = time.monotonic() + request.timeout
     place, has_waited, stuck_at = Place(claimant.ledger), False, 0.0
 
@@ -47,6 +65,8 @@ def acquire(request: Request, program: str | None = None, progress: Progress | N
             plan = claimant.attempt(outlast=is_last or request.size == -1, on_claim=place.leave)
             if isinstance(plan, Grant) or is_last or not plan.is_possible(hangs_may_pass=has_waited):
                 return plan
+            if not plan.is_possible(hangs_may_pass=False):
+                claimant.sick.clear()  # Nothing else is left to hope for.
             ticket = _ticket(claimant, plan)
             place.take(ticket, claimant.post)
             if not plan.is_stuck():
@@ -55,8 +75,8 @@ def acquire(request: Request, program: str | None = None, progress: Progress | N
                 stuck_at = min(stuck_at, time.monotonic() + _STUCK_AFTER_SECONDS)
             has_waited, is_stuck = True, time.monotonic() >= stuck_at
             place.set_stuck(is_stuck)
-            # Own claims can serve this caller and nobody else, so it cannot just follow another.
-            if not holdings.has_any() and place.follow(ticket, give_up, show_place):
+            # A GPU that it holds or uses may serve this caller and nobody else, so it cannot just follow.
+            if not (holdings.has_any() or plan.view.contexts) and place.follow(ticket, give_up, show_place):
                 stuck_at = float("inf")
                 continue
             show(len(plan.ahead) + 1, _obstacles(plan))
@@ -69,6 +89,11 @@ def _replay(claimant: Claimant) -> Grant | None:
     request = claimant.request
     if not (answer := ranks.replay(request)):
         return None
+    if not answer.uuids:
+        ranks.remember(request, "", [])
+        raise DevicesUnavailableError(
+            "Rank 0 found too few usable GPUs at this call, and the ranks must agree."
+        )
     inventory = visible_inventory()
     if not {gpu.uuid for gpu in offered_gpus(inventory, request)}.issuperset(answer.uuids):
         return None
@@ -126,7 +151,8 @@ def _await_change(claimant: Claimant, plan: Plan, give_up: float) -> None:
         return _outline(latest) != _outline(plan)
 
     tickets = {ticket.token: ticket for ticket in plan.kept.values()}
-    siblings = [record for record in plan.records if record.job and record.job == claimant.identity.job]
+    job = claimant.identity.job
+    siblings = [record for record in plan.records if job and record.job == job and record.pid != os.getpid()]
     with Children() as children:
         monitor = UsageMonitor(children, indices) if indices else None
         watch(claimant.ledger, [*plan.rivals, *tickets.values(), *siblings], plan.view.now, give_up, has_news)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .counting import fresh_inventory
 from .driver.children import driver_timeout
 from .driver.gpu import Gpu
-from .driver.inventory import Inventory
+from .driver.inventory import Inventory, measure_by_probe
 from .driver.probe import Prober
 from .exceptions import warn
 from .plan import Plan, make_plan, offered_gpus
@@ -20,7 +20,7 @@ from .processes import own_program, printable
 from .request import LEASE, Request
 from .reservations import holdings, locks, ranks
 from .reservations.ledger import Entry, Ledger, LedgerError, new_token
-from .reservations.leftovers import tidy
+from .reservations.leftovers import claimed_uuids, tidy
 from .reservations.queue import ahead_of
 from .reservations.record import TICKET, Record
 from .reservations.waiting import watch
@@ -40,17 +40,20 @@ class Grant(NamedTuple):
 class Claimant:
     """One request's dealings with the ledger, over as many attempts as it takes."""
 
-    def __init__(self, request: Request, program: str | None = None) -> None:
-        self.request, self.ledger = request, Ledger()
+    def __init__(self, request: Request, command: Sequence[str] = ()) -> None:
+        self.request, self.ledger, self._command = request, Ledger(), command
         self.identity = Record(
             TICKET,
             pid=os.getpid(),
-            program=printable(program or own_program()),
+            program=printable(os.path.basename(command[0]) if command else own_program()),
             created=time.time(),
             rank=ranks.own_rank(),
         )
         self.is_unrecorded = False
+        self.sick: dict[str, Gpu] = {}  # Failed their probe. Trying them at every turn would lose the turn.
         self._is_first_attempt = True
+        self._unjoinable: set[str] = set()  # Another process holds these as the same rank.
+        holdings.adopt_from_ended_threads()
 
     def attempt(self, outlast: bool, on_claim: Callable[[], None]) -> Grant | Plan:
         """Return the GPUs, or the plan that shows why they cannot be had now.
@@ -58,7 +61,7 @@ class Claimant:
         With `outlast`, it first waits for the fate of rivals that are still probing.
         """
         give_up = time.monotonic() + driver_timeout()
-        probed: dict[str, Gpu] = {}
+        probed = dict(self.sick)
         second_looks = collisions = 0
         with Prober() as prober:
             last_change = self.ledger.last_change()
@@ -127,13 +130,18 @@ class Claimant:
                 f"{self.request.size} GPUs were requested, but CUDA shows only "
                 f"{plural(len(offered), 'device')}{under}.{sick} Ask for at most {len(offered)}."
             )
-        job = ranks.job_key(self.request, [gpu.uuid for gpu in offered])
+        job = ranks.job_key(self.request, [gpu.uuid for gpu in offered], self._command)
         self.identity = self.identity._replace(job=job)
-        return inventory
+        if all(gpu.measured for gpu in offered):
+            return inventory
+        return measure_by_probe(inventory, claimed_uuids(self.ledger.read()) | self.sick.keys())
 
     def _plan(self, inventory: Inventory, probed: dict[str, Gpu]) -> Plan:
-        passed = [gpu._replace(proven=True) for gpu in inventory.gpus if gpu.uuid in probed]
-        inventory = inventory.updated(passed).updated([gpu for gpu in probed.values() if not gpu.proven])
+        # Of a probe that passed, keep only that fact, if there is a newer reading.
+        passed = [
+            gpu for gpu in inventory.gpus if gpu.measured and gpu.uuid in probed and probed[gpu.uuid].proven
+        ]
+        inventory = inventory.updated([*probed.values(), *(gpu._replace(proven=True) for gpu in passed)])
         view, records, request = self.viewpoint(inventory), self.ledger.read(), self.request
         parents = [record.token for record in records if record.token in view.ancestors]
         self.identity = self.identity._replace(parents=parents)
@@ -152,12 +160,16 @@ class Claimant:
             record
             for record in records
             if job and record.job == job and record.rank != rank and record.kind == self.request.kind
+            if record.token not in self._unjoinable
         ]
 
     def _join(self, plan: Plan, siblings: list[Record]) -> Grant | None:
         for sibling in siblings:
             if sibling.granted and (entry := self.ledger.join(sibling)):
-                return settle(self.request, plan.inventory, entry, plan.view)
+                if entry.take_seat(ranks.seat_of(self.identity.rank or "0")):
+                    return settle(self.request, plan.inventory, entry, plan.view)
+                entry.withdraw()
+                self._unjoinable.add(sibling.token)
         return None
 
     def _saw_a_probe(self, plan: Plan, last_change: int | None) -> bool:
@@ -207,7 +219,10 @@ class Claimant:
             known = {*plan.view.contexts, *plan.view.settled}
             results = prober.probe([v.gpu for v in chosen if not v.gpu.proven and v.gpu.uuid not in known])
             probed.update((gpu.uuid, gpu) for gpu in results)
-            if all(gpu.proven for gpu in results):
+            self.sick.update((gpu.uuid, gpu) for gpu in results if gpu.fault)
+            # Without NVML, the probe can be a GPU's first reading, which has yet to be judged.
+            unread = {verdict.gpu.uuid for verdict in chosen if not verdict.gpu.measured}
+            if all(gpu.proven and gpu.uuid not in unread for gpu in results):
                 if not self.request.allow_busy and chosen[0].rank and chosen[0].rank[0] == OCCUPIED:
                     _warn_of_no_choice(chosen[0], plan.inventory)
                 entry.grant()

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from .counting import fresh_inventory
 from .driver.gpu import Gpu, GpuProcess
-from .driver.inventory import Inventory
+from .driver.inventory import Inventory, measure_by_probe
 from .driver.masks import MASK
 from .processes import owner_of, program_of, user_name
 from .request import LEASE, RESERVATION, Request
 from .reservations import holdings
 from .reservations.ledger import Ledger
-from .reservations.leftovers import claims_by_gpu
+from .reservations.leftovers import claimed_uuids, claims_by_gpu
 from .reservations.record import Record
 from .verdicts import Viewpoint, judge
 
@@ -68,7 +68,12 @@ def list_cuda_devices() -> list[DeviceInfo]:
 
     Where NVML answers, nothing is probed either, so a GPU that fails only when it is used looks usable.
     """
-    return describe_devices(fresh_inventory(hidden_too=True), Ledger().read())
+    return describe_devices(*survey())
+
+
+def survey() -> tuple[Inventory, list[Record]]:
+    inventory, records = fresh_inventory(hidden_too=True), Ledger().read()
+    return measure_by_probe(inventory, claimed_uuids(records)), records
 
 
 def describe_devices(inventory: Inventory, records: Sequence[Record]) -> list[DeviceInfo]:

@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     verdicts: list[Verdict]  # Before the queue is considered.
     kept: dict[str, Record]  # The GPUs that earlier waiters come first for.
     ahead: Sequence[Record]
+    held: Set[str]  # Reserved by the caller, which will not release them while it waits.
 
     @property
     def standing(self) -> list[Verdict]:
@@ -46,7 +47,11 @@ class Plan(NamedTuple):
         attainable = [
             verdict
             for verdict in self.verdicts
-            if verdict.rank is not None or any(r.kind != LEASE or r.is_pending for r in verdict.rivals)
+            if verdict.rank is not None
+            or (
+                verdict.gpu.uuid not in self.held
+                and any(r.kind != LEASE or r.is_pending for r in verdict.rivals)
+            )
         ]
         return len(attainable) < self.request.fewest
 
@@ -109,8 +114,10 @@ def make_plan(
         if r.token in view.ancestors and r.blocks(view.now)
     }
     inherited = {uuid for parent in parents.values() for uuid in parent.gpus}
-    inside = [ticket for ticket in ahead if parents.keys() <= set(ticket.parents)]
-    outside = [ticket for ticket in ahead if not parents.keys() <= set(ticket.parents)]
+    budgets = {record.token for record in records if record.alive and record.budgets} - parents.keys()
+    competing = [ticket for ticket in ahead if budgets.isdisjoint(ticket.parents)]
+    inside = [ticket for ticket in competing if parents.keys() <= set(ticket.parents)]
+    outside = [ticket for ticket in competing if not parents.keys() <= set(ticket.parents)]
     kept = kept_for_others(outside, [uuid for uuid in free if uuid not in inherited], {*held, *inherited})
     kept = {uuid: kept[uuid] for uuid in kept.keys() - inherited} | kept_for_others(inside, free, held)
-    return Plan(request, inventory, records, view, verdicts, kept, ahead)
+    return Plan(request, inventory, records, view, verdicts, kept, ahead, held)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from .host import read_text
 
 CLAIMS_VARIABLE = "ANYDEVICE_CLAIMS"
+CLOCK_SLACK = 1.0  # Seconds by which a start time, worked out from clock ticks, may be early.
 
 
 class ProcessStatus(NamedTuple):
@@ -53,7 +54,7 @@ def user_name(uid: int | None) -> str:
         return f"uid {uid}"
 
 
-def all_pids() -> list[int]:
+def _all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()] if os.path.isdir("/proc") else []
 
 
@@ -74,7 +75,7 @@ def own_children() -> set[ProcessStatus]:
         lists = (read_text(f"/proc/{pid}/task/{task}/children") for task in os.listdir(f"/proc/{pid}/task"))
         candidates = [int(child) for listed in lists for child in listed.split()]
     else:
-        candidates = all_pids()
+        candidates = _all_pids()
     return {status for status in map(status_of, candidates) if status and status.parent == pid}
 
 
@@ -88,3 +89,14 @@ def tokens_of(pid: int) -> set[str] | None:
     except OSError:
         return set()
     return set(found[1].split(",")) if found else set()
+
+
+def tokens_since(moment: float) -> dict[int, set[str]]:
+    """Return the claims of each process of this user that was started after a moment.
+
+    Older ones are not read: reading the environment of one that is stuck in a driver can block.
+    """
+    own = filter(None, (status_of(pid) for pid in _all_pids() if owner_of(pid) == os.geteuid()))
+    return {
+        each.pid: tokens_of(each.pid) or set() for each in own if start_time(each) >= moment - CLOCK_SLACK
+    }

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import subprocess
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-from .acquiring import acquire
+from .acquiring import acquire_or_raise
 from .claiming import Grant
 from .driver.job_mask import job_variables
-from .plan import Plan
 from .processes import CLAIMS_VARIABLE
 from .request import RESERVATION, parse_request
 from .reservations import holdings
@@ -65,6 +65,9 @@ class Reservation:
             job_entry = Ledger(self._holding.entry.directory).join(self._holding.entry.record)
             if job_entry is None:
                 raise LedgerError(f"The record that reserved {self.devices} was deleted. Reserve again.")
+            if self._holding.entry.seat is not None:
+                job_entry.take_seat(self._holding.entry.seat)
+            job_entry.kept_by_forks_of = threading.get_ident()  # With preexec_fn, Popen is a real fork.
             job_entry.move_high()
             passed = (*kwargs.get("pass_fds", ()), *job_entry.descriptors)
             return subprocess.Popen(command, **{**kwargs, "env": environment, "pass_fds": passed})
@@ -92,7 +95,5 @@ def reserve_cuda_devices(
     arguments and the errors are those of `find_usable_cuda_devices`. It also raises `RuntimeError`
     where claims cannot be recorded.
     """
-    outcome = acquire(parse_request(RESERVATION, num_devices, min_free, allow_busy, timeout, budget=budget))
-    if isinstance(outcome, Plan):
-        raise outcome.error()
-    return Reservation(outcome)
+    request = parse_request(RESERVATION, num_devices, min_free, allow_busy, timeout, budget=budget)
+    return Reservation(acquire_or_raise(request))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import islice
 
-from .acquiring import acquire
+from .acquiring import acquire_or_raise
 from .counting import visible_inventory
 from .device_parser import MAX_DEVICES, parse_indices
 from .driver.job_mask import job_variables
-from .plan import Plan
+from .exceptions import DevicesUnavailableError
 from .request import LEASE, parse_request
 from .reservations import holdings
 
@@ -40,12 +40,13 @@ def find_usable_cuda_devices(
     request = parse_request(LEASE, num_devices, min_free, allow_busy, timeout, hold=hold)
     if not request.size:
         return []
-    outcome = acquire(request._replace(needs_ordinals=True))
-    if not isinstance(outcome, Plan):
-        return [gpu.ordinal for gpu in outcome.gpus if gpu.ordinal is not None]
-    if request.size == -1:
-        return []
-    raise outcome.error()
+    try:
+        grant = acquire_or_raise(request._replace(needs_ordinals=True))
+    except DevicesUnavailableError:
+        if request.size == -1:
+            return []
+        raise
+    return [gpu.ordinal for gpu in grant.gpus if gpu.ordinal is not None]
 
 
 def cuda_environ(devices: Iterable[int]) -> dict[str, str]:

@@ -72,7 +72,7 @@ def judge(gpu: Gpu, records: Sequence[Record], request: Request, view: Viewpoint
     if gpu.refusal or use.level == LOCKED or (use.level == BUSY and not request.allow_busy):
         return refuse("occupied", gpu.refusal or use.reason)
     needed = max(size.of(gpu.total) or 0 for size in (request.min_free, request.budget) if size is not None)
-    if needed > (free or 0) and gpu.uuid not in view.settled:
+    if gpu.measured and needed > (free or 0) and gpu.uuid not in view.settled:
         return refuse("occupied", f"{format_bytes(free or 0)} free, and {format_bytes(needed)} is needed")
 
     handed_out = max(
@@ -107,7 +107,7 @@ def _never_fits(gpu: Gpu, request: Request) -> str | None:
     for size in (request.min_free, request.budget):
         if size is None or not any(size):
             continue
-        if gpu.free is None or gpu.capacity is None:
+        if gpu.capacity is None or (gpu.measured and gpu.free is None):
             return f"its free memory is unknown, and {size} is needed"
         if (size.of(gpu.total) or 0) > gpu.capacity:
             return f"it has {format_bytes(gpu.capacity)} for programs, and {size} is needed"

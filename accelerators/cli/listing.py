@@ -9,10 +9,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from ...utilities.counting import fresh_inventory
-from ...utilities.listing import DeviceInfo, describe_devices
+from ...utilities.listing import DeviceInfo, describe_devices, survey
 from ...utilities.processes import user_name
-from ...utilities.reservations.ledger import Ledger
 from ...utilities.reservations.queue import waiting
 from ...utilities.reservations.record import Record
 from ..accelerator import Accelerator
@@ -20,7 +18,7 @@ from ..registry import AcceleratorRegistry
 
 
 def main(options: Namespace) -> int:
-    inventory, records = fresh_inventory(hidden_too=True), Ledger().read()
+    inventory, records = survey()
     devices = describe_devices(inventory, records)
     devices += _other_devices(plugins=not devices)
     queue = list(map(_describe_waiter, waiting(records)))

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...utilities.driver.job_mask import job_variables
 from ...utilities.exceptions import warn
+from ...utilities.host import read_text
 from ...utilities.request import LEASE, RESERVATION
 from ...utilities.reservations import holdings, locks
 from .searching import request_from, search
@@ -31,11 +32,13 @@ def main(options: Namespace) -> int:
         warn("This platform has no reservations, so another job may be given the same GPUs.")
         request = request._replace(kind=LEASE)
     with _Status() as status:
-        inventory, gpus, holding = search(request, "--timeout", os.path.basename(command[0]), status.show)
+        inventory, gpus, holding = search(request, "--timeout", command, status.show)
     variables = job_variables(inventory, gpus)
     if status.has_waited:
         print(f"anydevice: starting on {', '.join(gpu.label for gpu in gpus)}", file=sys.stderr, flush=True)
     environment = holdings.environment_for_job([holding], variables)
+    if (at_start := read_text("/proc/self/environ")) and "\0LC_CTYPE=" not in f"\0{at_start}":
+        environment.pop("LC_CTYPE", None)  # Python sets it for itself where there is no locale.
     try:
         if sys.platform == "win32":  # Its exec does not keep the process.
             return subprocess.call(command, env=environment)
@@ -54,11 +57,11 @@ def main(options: Namespace) -> int:
 def _cannot_start(program: str, error: OSError) -> int:
     missing = isinstance(error, FileNotFoundError)
     cause = error.strerror or ("there is no such command" if missing else "it is not executable")
-    hint = (
-        "Give the program and its arguments as separate words"
-        if " " in program
-        else "Check its path, mode and #! line"
-    )
+    hint = "Check its path, mode and #! line"
+    if " " in program:
+        hint = "Give the program and its arguments as separate words"
+    elif "=" in program:
+        hint = f"No shell reads it, so write: env {program} COMMAND"
     print(f"anydevice: cannot run {program!r}: {cause}. {hint}.", file=sys.stderr)
     return NOT_FOUND if missing else CANNOT_START
 

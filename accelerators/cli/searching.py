@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Sequence
 
 from ...utilities.acquiring import Progress, acquire
 from ...utilities.claiming import Grant
@@ -25,9 +26,9 @@ def request_from(
 
 
 def search(
-    request: Request, wait: str, program: str | None = None, progress: Progress | None = None
+    request: Request, wait: str, command: Sequence[str] = (), progress: Progress | None = None
 ) -> Grant:
-    outcome = acquire(request, program, progress)
+    outcome = acquire(request, command, progress)
     if isinstance(outcome, Plan):
         raise outcome.error(wait, accept="--allow-busy")
     return outcome

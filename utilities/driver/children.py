@@ -103,7 +103,7 @@ class Child:
             for message in import_module(name, __package__).work(request):
                 self._inbox.put((self, message))
         except Exception as error:
-            self._inbox.put((self, {"error": f"{type(error).__name__}: {error}"}))
+            self._inbox.put((self, {"error": f"{type(error).__name__}: {error}", "raised": True}))
 
 
 class Children:

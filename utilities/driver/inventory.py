@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 from ..exceptions import warn
@@ -57,19 +57,18 @@ def take_inventory(
     """
     started = started_cuda()
     if torch_build().hip:
-        return _without_nvml(started, None, measure)
+        return _without_nvml(started, None)
     with Children() as children:
         scan = NvmlScan(children, measure, {gpu.nvml_index for gpu in hung})
         if meanwhile:
             meanwhile()
         known = scan.identities()
-        if not known:
-            return _without_nvml(started, scan.failure or {}, measure)
-        inventory = _number(Inventory(known, scan.links, {}), started)
-        if not measure:
-            return inventory
-        wanted = {gpu.nvml_index for gpu in inventory.gpus if hidden_too or gpu.permitted}
-        measured = scan.usage([index for index in wanted if index is not None])
+        if known:
+            inventory = _number(Inventory(known, scan.links, {}), started)
+            wanted = {gpu.nvml_index for gpu in inventory.gpus if measure and (hidden_too or gpu.permitted)}
+            measured = scan.usage([index for index in wanted if index is not None])
+    if scan.failure or not known:
+        return _without_nvml(started, scan.failure or {})
     places = {gpu.uuid or gpu.nvml_index: gpu for gpu in measured}
     gpus = [with_place_of(gpu, places.get(gpu.uuid or gpu.nvml_index, gpu)) for gpu in inventory.gpus]
     return inventory._replace(gpus=gpus)
@@ -129,7 +128,7 @@ def _number(inventory: Inventory, started: StartedCuda | None) -> Inventory:
     return inventory._replace(problem=problem, faulty=True)
 
 
-def _without_nvml(started: StartedCuda | None, failure: Message | None, measure: bool) -> Inventory:
+def _without_nvml(started: StartedCuda | None, failure: Message | None) -> Inventory:
     """List through the CUDA driver, as on a Jetson, or, if `failure` is None, through ROCm's torch."""
     if started:
         answer: Message = {"devices": started.devices}
@@ -151,10 +150,19 @@ def _without_nvml(started: StartedCuda | None, failure: Message | None, measure:
             problems.rocm_problem(answer) if failure is None else problems.driver_problem(failure, answer)
         )
         return inventory._replace(problem=problem, faulty=faulty)
-    if not measure:
-        return inventory
+    if failure and failure.get("raised"):
+        warn(
+            f"NVML could not be read ({failure['error']}), so load and processes are unknown. "
+            "Uninstall any old pynvml or nvidia-ml-py3, and reinstall nvidia-ml-py."
+        )
+    return inventory
+
+
+def measure_by_probe(inventory: Inventory, claimed: Set[str]) -> Inventory:
+    """Read the GPUs that NVML could not, through a context. Those that are claimed are left in peace."""
+    unread = [gpu for gpu in inventory.visible if not gpu.measured and gpu.uuid not in claimed]
     with Prober() as prober:
-        return inventory.updated(prober.probe(gpus))
+        return inventory.updated(prober.probe(unread))
 
 
 def _contexts(started: StartedCuda | None, uuids: list[str]) -> dict[str, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Set
 
-from .children import Children, Message, driver_timeout, no_answer
+from .children import Child, Children, Message, driver_timeout, no_answer
 from .gpu import Gpu
 
 _WORKER = "nvml_worker"
@@ -22,7 +22,7 @@ class NvmlScan:
         self._count: int | None = None
         self._found: dict[int, list[Gpu]] = {}
         children.start(_WORKER).send({"usage": usage})
-        self._helped: set[int] = set()
+        self._helpers: dict[Child, int] = {}
 
     def identities(self) -> list[Gpu]:
         """Return the GPUs, each followed by its MIG instances. If NVML fails, `failure` says why."""
@@ -38,30 +38,36 @@ class NvmlScan:
 
     def _collect(self, wanted: Collection[int], is_done: Callable[[int], bool]) -> list[Gpu]:
         stall = min(_STALL_SECONDS, driver_timeout() / 4)
-        while missing := [index for index in wanted if not is_done(index)]:
+        while not self.failure and (missing := [index for index in wanted if not is_done(index)]):
             answer = self._children.receive(stall)
             if answer:
-                self._note(answer[1])
+                self._note(*answer)
             elif self._children.seconds_left > 0 and not self._suspects >= set(missing):
                 # The first child is stuck on one GPU, or has crashed. Give each of the rest its own.
-                for index in set(missing) - self._helped:
-                    self._children.start(_WORKER).send({"usage": self._usage, "only": [index]})
-                self._helped.update(missing)
+                for index in set(missing).difference(self._helpers.values()):
+                    request = {"usage": self._usage, "only": [index]}
+                    self._helpers[self._children.start(_WORKER).send(request)] = index
             else:
-                fault = f"hung: {no_answer()}; reset it, or hide it with CUDA_VISIBLE_DEVICES"
+                remedy = "reset it, or hide it with CUDA_VISIBLE_DEVICES"
                 for index in missing:
-                    parts = self._found.get(index, [Gpu(nvml_index=index)])
-                    self._found[index] = [
-                        gpu._replace(measured=True, fault=fault, hung=True) for gpu in parts
-                    ]
-        return [gpu for _, parts in sorted(self._found.items()) for gpu in parts]
+                    self._give_up_on(index, f"hung: {no_answer()}; {remedy}", hung=True)
+        return [] if self.failure else [gpu for _, parts in sorted(self._found.items()) for gpu in parts]
 
-    def _note(self, message: Message) -> None:
+    def _note(self, child: Child, message: Message) -> None:
         self.links.update(message.get("links", ()))
         if "devices" in message:
             parts = [Gpu.from_fields(fields) for fields in message["devices"]]
             if parts[0].measured or message["index"] not in self._found:
                 self._found[message["index"]] = parts
+        elif message.get("raised"):
+            self.failure = message
+        elif message.get("ended") and child in self._helpers:
+            self._give_up_on(self._helpers[child], f"NVML crashed on it ({message['error']}); reset it")
+
+    def _give_up_on(self, index: int, fault: str, hung: bool = False) -> None:
+        parts = self._found.get(index, [Gpu(nvml_index=index)])
+        if index not in self._found or (self._usage and not parts[0].measured):
+            self._found[index] = [gpu._replace(measured=True, fault=fault, hung=hung) for gpu in parts]
 
 
 class UsageMonitor:

@@ -29,13 +29,13 @@ def broken_driver(cause: str) -> str:
 
 def driver_problem(nvml: Message, cuda: Message) -> tuple[str, bool]:
     mask = os.environ.get(MASK)
-    if "error" in nvml and not nvml.get("absent"):
+    if "error" in nvml and not (nvml.get("absent") or nvml.get("raised")):
         return broken_driver(nvml["error"]), True
     if cuda.get("absent"):
         return "No NVIDIA driver is installed. Install it, or start the container with its GPUs.", False
     if "error" in cuda:
         return broken_driver(cuda["error"]), True
-    if mask is not None and nvml.get("absent"):
+    if mask is not None and "error" in nvml:
         return mask_problem(mask, None), is_mistyped(mask)
     return "The NVIDIA driver works but finds no GPU. Check that this machine or job was given one.", False
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 
 from ..driver.children import worker_pids
-from ..processes import CLAIMS_VARIABLE, ProcessStatus, all_pids, own_children, tokens_of
+from ..processes import CLAIMS_VARIABLE, ProcessStatus, own_children, tokens_since
 from ..request import LEASE
 from ..verdicts import Viewpoint
 from .ledger import Entry
@@ -87,6 +87,14 @@ def viewpoint(contexts: Mapping[str, int]) -> Viewpoint:
         return Viewpoint(now, os.getpid(), set(inherited_tokens()), own, contexts, again, settled)
 
 
+def adopt_from_ended_threads() -> None:
+    """Some frameworks give each rerun or job a thread of its own. It is still one caller."""
+    with _state.lock:
+        for holding in _state.holdings:
+            if holding.is_lease and not holding.thread.is_alive():
+                holding.thread = threading.current_thread()
+
+
 def has_any() -> bool:
     return bool(_of_this_thread())
 
@@ -155,7 +163,8 @@ def _with_jobs(leases: list[Holding]) -> list[Holding]:
     if not live:
         return []
     children = {child for child in own_children() if child.pid not in worker_pids}
-    carried = {pid: tokens_of(pid) or set() for pid in all_pids() if pid not in worker_pids}
+    younger = tokens_since(min(holding.entry.record.created for holding in live))
+    carried = {pid: tokens for pid, tokens in younger.items() if pid not in worker_pids}
     return [holding for holding in live if holding.has_a_job(children, carried)]
 
 

@@ -20,6 +20,7 @@ _SUFFIX, _DRAFT = ".json", ".draft"
 _SHARED_MODE = 0o1777
 _NOT_A_RECORD = (
     errno.ENOENT,
+    errno.ENOTDIR,
     errno.EACCES,
     errno.EPERM,
     errno.ELOOP,
@@ -43,7 +44,9 @@ class Entry:
     def __init__(self, record: Record, path: str | None = None, descriptors: tuple[int, ...] = ()) -> None:
         self.record, self.path = record, path
         self.descriptors = descriptors  # The record's, then the directory's.
+        self.seat: int | None = None
         self.kept_by_forks = False
+        self.kept_by_forks_of: int | None = None  # A thread that is about to start the job.
         self._pid = os.getpid()
         _entries.add(self)
 
@@ -63,6 +66,12 @@ class Entry:
         self.set_flag(locks.GRANTED)
         self.record = self.record._replace(granted=True)
 
+    def take_seat(self, seat: int) -> bool:
+        """Hold the record as one local rank, and say whether no other process does so."""
+        self.seat = seat
+        self.set_flag(locks.FIRST_SEAT + seat)
+        return not (self.descriptors and locks.is_raised(self.descriptors[0], locks.FIRST_SEAT + seat))
+
     def touch(self) -> None:
         with _descriptors:
             if self.descriptors:
@@ -72,8 +81,7 @@ class Entry:
         """Let go, for forks too, and delete the record unless a rank or a job still holds it."""
         with _descriptors:
             if self.path and self.descriptors and self._pid == os.getpid():
-                for flag in (locks.ALIVE, locks.GRANTED, locks.STUCK):
-                    self.set_flag(flag, False)
+                locks.clear_flags(self.descriptors[0])
                 if not locks.is_raised(self.descriptors[0], locks.ALIVE):
                     with contextlib.suppress(OSError):  # A dead record is harmless.
                         os.unlink(self.path)
@@ -103,14 +111,15 @@ class Ledger:
 
     def read(self) -> list[Record]:
         """Return every record, the dead ones too."""
-        records = filter(None, map(self.look, self.tokens()))
-        return [*records, *(entry.record for entry in list(_entries) if not entry.path)]
+        return [*filter(None, map(self.look, self.tokens())), *_unposted().values()]
 
     def tokens(self) -> list[str]:
         return [name.removesuffix(_SUFFIX) for name in self._names() if name.endswith(_SUFFIX)]
 
     def look(self, token: str) -> Record | None:
         """Return one record as it stands now, or None if it is gone or junk."""
+        if not locks.SUPPORTED:
+            return _unposted().get(token)
         known = self._known.get(token)
         if token in self._known and not (known and known.alive):
             return known
@@ -118,7 +127,7 @@ class Ledger:
             descriptor = _open_foreign(self._path(token))
         except OSError as error:
             if error.errno in _NOT_A_RECORD:
-                return None
+                return _unposted().get(token)
             raise self._unusable(error) from None
         try:
             status = os.fstat(descriptor)
@@ -250,6 +259,10 @@ def new_token() -> str:
     return os.urandom(12).hex()
 
 
+def _unposted() -> dict[str, Record]:
+    return {entry.record.token: entry.record for entry in list(_entries) if not entry.path}
+
+
 def _open_foreign(path: str) -> int:
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
 
@@ -257,7 +270,7 @@ def _open_foreign(path: str) -> int:
 def _after_fork() -> None:
     _descriptors.release()
     for entry in list(_entries):
-        if not entry.kept_by_forks:
+        if not entry.kept_by_forks and entry.kept_by_forks_of != threading.get_ident():
             entry.close()  # A data loader's worker must not keep a crashed script's lease alive.
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from ..driver.gpu import Gpu
-from ..processes import all_pids, owner_of, start_time, status_of, tokens_of
+from ..processes import CLOCK_SLACK, owner_of, program_of, start_time, status_of, tokens_of, tokens_since
 from ..request import LEASE, RESERVATION
 from .ledger import Ledger
 from .record import HANDED_OUT_SECONDS, TICKET, Record
@@ -25,8 +25,13 @@ def claims_by_gpu(gpus: Sequence[Gpu], records: Sequence[Record]) -> dict[str, l
             tokens = {
                 process.pid: tokens_of(process.pid) for process in gpu.processes if not process.graphics
             }
-            claims[gpu.uuid] = [_with_orphans(record, tokens) for record in claims[gpu.uuid]]
+            holders = {record.pid for record in records if record.alive}
+            claims[gpu.uuid] = [_with_orphans(record, tokens, holders) for record in claims[gpu.uuid]]
     return claims
+
+
+def claimed_uuids(records: Sequence[Record]) -> set[str]:
+    return {uuid for record in records if record.blocks(time.time()) for uuid in record.gpus}
 
 
 def tidy(ledger: Ledger) -> None:
@@ -34,10 +39,8 @@ def tidy(ledger: Ledger) -> None:
     now = time.time()
     dead = [record for record in ledger.read() if not record.alive and record.uid == os.geteuid()]
     carried: set[str] = set()
-    if any(map(_has_ended, dead)):
-        carried = carried.union(
-            *(tokens_of(pid) or () for pid in all_pids() if owner_of(pid) == os.geteuid())
-        )
+    if ended := [record.created for record in dead if _has_ended(record)]:
+        carried = carried.union(*tokens_since(min(ended)).values())
     ledger.delete(record.token for record in dead if _is_spent(record, carried, now))
 
 
@@ -45,19 +48,24 @@ def _has_ended(record: Record) -> bool:
     return record.kind == RESERVATION and not record.alive
 
 
-def _with_orphans(record: Record, tokens: dict[int, set[str] | None]) -> Record:
+def _with_orphans(record: Record, tokens: dict[int, set[str] | None], holders: set[int]) -> Record:
     # torchrun's workers do not inherit the lock, but they do inherit the token.
     orphaned = _has_ended(record) and any(
-        _may_belong(pid, record) if carried is None else record.token in carried
+        _may_belong(pid, record, holders) if carried is None else record.token in carried
         for pid, carried in tokens.items()
     )
     return record._replace(orphaned=True) if orphaned else record
 
 
-def _may_belong(pid: int, record: Record) -> bool:
-    """Another user's environment cannot be read, so go by the owner and the time of the start."""
-    status = status_of(pid)
-    return status is not None and owner_of(pid) == record.uid and start_time(status) >= record.created - 1
+def _may_belong(pid: int, record: Record, holders: set[int]) -> bool:
+    """Another user's environment cannot be read, so look for a younger process that has lost its parent."""
+    is_adopted = False
+    while pid > 1 and (status := status_of(pid)) and start_time(status) >= record.created - CLOCK_SLACK:
+        if pid in holders or owner_of(pid) != record.uid:
+            return False
+        pid = status.parent
+        is_adopted = pid == 1 or program_of(pid) == "systemd"
+    return is_adopted
 
 
 def _is_spent(record: Record, carried: set[str], now: float) -> bool:

@@ -7,6 +7,7 @@ are shared, so that several ranks can hold one record and nobody needs to open i
 from __future__ import annotations
 
 import contextlib
+import os
 import struct
 
 try:
@@ -17,6 +18,7 @@ else:
     SUPPORTED = hasattr(fcntl, "F_OFD_SETLK")
 
 ALIVE, GRANTED, STUCK = range(3)
+FIRST_SEAT = 16  # From here on, a byte for each local rank that holds the record.
 
 # Shells reuse the low descriptors, which would drop a job's locks.
 _FIRST_SAFE_DESCRIPTOR = 200
@@ -26,6 +28,10 @@ _FLOCK = struct.Struct("hhqqi4x")
 def set_flag(descriptor: int, flag: int, raised: bool = True) -> None:
     kind = fcntl.F_RDLCK if raised else fcntl.F_UNLCK
     fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, flag, 1, 0))
+
+
+def clear_flags(descriptor: int) -> None:
+    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, 0, 0, 0))
 
 
 def is_raised(descriptor: int, flag: int) -> bool:
@@ -41,4 +47,5 @@ def keep_from_cleaners(directory: int) -> None:
 
 
 def high_copy(descriptor: int) -> int:
-    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_SAFE_DESCRIPTOR)
+    lowest = min(_FIRST_SAFE_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 16)  # Under a low ulimit -n.
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)

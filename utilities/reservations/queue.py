@@ -34,7 +34,7 @@ def is_no_harder(first: Record, second: Record) -> bool:
         first.size <= second.size
         and first.allow_busy >= second.allow_busy
         and first.shared >= second.shared
-        and set(first.parents) >= set(second.parents)
+        and set(first.parents) == set(second.parents)
         and all(first.wants.get(uuid, needed + 1) <= needed for uuid, needed in second.wants.items())
     )
 

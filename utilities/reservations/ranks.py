@@ -38,7 +38,7 @@ class Answer(NamedTuple):
 class _History:
     def __init__(self) -> None:
         self.pid, self.calls = os.getpid(), 0
-        self.answers: list[Answer] = []
+        self.answers: dict[str, Answer] = {}
         try:
             found = json.loads(os.environ[ANSWERS_VARIABLE])
             self.elder_pid, self.elder_rank = found["pid"], found["rank"]
@@ -61,13 +61,18 @@ def own_rank() -> str | None:
     return None if rank == history.elder_rank and history.elder_pid != history.pid else rank
 
 
-def job_key(request: Request, uuids: Sequence[str]) -> str | None:
+def seat_of(rank: str) -> int:
+    return int(rank.rpartition("/")[2][:9])
+
+
+def job_key(request: Request, uuids: Sequence[str], command: Sequence[str]) -> str | None:
     """Return what this call has in common with the other ranks' same call, and with no other."""
     if own_rank() is None:
         return None
     import hashlib
 
-    facts: list[Any] = [_call(request), sorted(uuids), *map(os.environ.get, _JOB_VARIABLES)]
+    # Ranks may differ in their later arguments, but hardly in the program and its script.
+    facts: list[Any] = [_call(request), sorted(uuids), command[:2], *map(os.environ.get, _JOB_VARIABLES)]
     # A new torchrun can have the same port as the orphans of a killed one, but not their log folder.
     facts.append(os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))))
     if not ("MASTER_PORT" in os.environ or "SLURM_STEP_ID" in os.environ):
@@ -83,18 +88,21 @@ def replay(request: Request) -> Answer | None:
     is_rerun = "LOCAL_RANK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ and own_rank()
     # On Windows, a virtual environment's python starts a second process.
     if is_rerun and (history.elder_pid == os.getppid() or sys.platform == "win32"):
-        return history.elder_answers.get(_call(request))
+        return history.elder_answers.pop(_call(request), None)
     return None
 
 
 def remember(request: Request, token: str, uuids: Sequence[str]) -> None:
-    """Count a call that succeeded, and leave its answer for the ranks that this process may start."""
+    """Leave an answer, an empty one too, for the ranks that this process may start.
+
+    Only successes are counted, since ranks may retry a different number of times.
+    """
     history = _history()
     answer = Answer(_call(request), token, list(uuids))
-    history.calls += 1
+    history.calls += bool(uuids)
     if len(history.answers) < _MOST_ANSWERS:
-        history.answers.append(answer)
-        fields = {"pid": history.pid, "rank": _rank_in_environment(), "answers": history.answers}
+        history.answers[answer.call] = answer
+        fields = {"pid": history.pid, "rank": _rank_in_environment(), "answers": [*history.answers.values()]}
         os.environ[ANSWERS_VARIABLE] = json.dumps(fields, separators=(",", ":"))
 
 
@@ -107,6 +115,6 @@ def _rank_in_environment() -> str | None:
     if "LOCAL_RANK" in variables and variables["LOCAL_RANK"].strip().isdecimal():
         return f"{variables.get('RANK', '')}/{variables['LOCAL_RANK']}"
     in_step = variables.get("SLURM_STEP_NUM_TASKS", variables.get("SLURM_NTASKS", "1")) != "1"
-    if in_step and "SLURM_STEP_ID" in variables and "SLURM_LOCALID" in variables:
+    if in_step and "SLURM_STEP_ID" in variables and variables.get("SLURM_LOCALID", "").isdecimal():
         return f"slurm/{variables['SLURM_LOCALID']}"
     return None

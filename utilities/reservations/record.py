@@ -58,7 +58,7 @@ class Record(NamedTuple):
         return self.kind == LEASE and not self.alive and recent
 
     def is_stopped(self, now: float) -> bool:
-        return self.kind == TICKET and now - self.touched > _STOPPED_SECONDS
+        return self.kind == TICKET and self.uid is not None and now - self.touched > _STOPPED_SECONDS
 
     @property
     def is_pending(self) -> bool:

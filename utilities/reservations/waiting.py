@@ -25,7 +25,7 @@ def watch(
     interval: float = POLL_SECONDS,
 ) -> None:
     """Return once a record differs from how it was seen, there is other news, or the time is up."""
-    before = [(record.token, _standing(record, seen_at)) for record in records if record.uid is not None]
+    before = [(record.token, _standing(record, seen_at)) for record in records]
     while time.monotonic() < give_up:
         if any(_standing(ledger.look(token), time.time()) != standing for token, standing in before):
             return

@@ -49,6 +49,7 @@ def test_find_json(machine):
         ("busy-lab", "run", 2, "needs a command"),
         ("busy-lab", "", 2, "required"),
         ("busy-lab", "run -- no-such-program", 127, "no such command"),
+        ("busy-lab", "run -- A=1 true", 127, "env A=1 COMMAND"),
         ("busy-lab", "run -- /etc/passwd", 126, "not executable"),
         ("no-driver", "find", 2, "No NVIDIA driver"),
     ],

@@ -72,3 +72,9 @@ def test_a_terminal_gets_one_live_line(machine):
     assert waiter.returncode == 0
     os.close(screen)
     os.close(terminal)
+
+
+def test_a_bare_environment_stays_bare(machine):
+    script = 'ulimit -n 100; unset LANG LC_ALL LC_CTYPE; "$0" run -- env'
+    result = machine(ONE).run("sh", "-c", script, ANYDEVICE)
+    assert "CUDA_VISIBLE_DEVICES=0" in result.stdout and "LC_CTYPE" not in result.stdout

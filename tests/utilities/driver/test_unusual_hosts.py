@@ -1,8 +1,10 @@
 import os
 import signal
 import textwrap
+from pathlib import Path
 
 import fleetsim
+import pynvml
 import pytest
 from machine import is_running, until
 
@@ -203,3 +205,19 @@ def test_a_rocm_build_is_asked_through_torch_in_a_child(machine, masks, expected
     ).said
     assert answer == expected if expected else "ROCR's mask applies first" in answer
     assert not imported
+
+
+def test_without_nvml_a_reserved_gpu_is_left_in_peace_and_a_budget_still_fits(machine):
+    box = without_nvml(machine({"gpus": [{}, {"used_mib": 9000}]}))
+    assert box.start("say(reserve_cuda_devices(budget='20G').devices)\npause()").hear() == [0]
+    before = len(box.events("ctxCreate"))
+    assert [device["status"] for device in box.listing()["devices"]] == ["reserved", "occupied"]
+    assert [event["gpu"] for event in box.events("ctxCreate")[before:]] == [1]
+    assert box.ask("reserve_cuda_devices(budget='20G').devices") == [0]
+
+
+def test_an_outdated_pynvml_is_named_and_worked_around(machine):
+    box = machine("busy-lab", ANYDEVICE_DRIVER_TIMEOUT="1h")
+    (box.folder / "pynvml.py").write_text(Path(pynvml.__file__).read_text() + "\ndel nvmlMemory_v2\n")
+    result = box.python("say(find_usable_cuda_devices(2))")
+    assert result.said == [[5, 7]] and "reinstall nvidia-ml-py" in result.stderr

@@ -169,8 +169,12 @@ def test_threads_are_rivals(machine):
         machine("exclusive-idle")
         .python("""
         import threading
+        together = threading.Barrier(9)
+        def search():
+            together.wait()
+            say(attempt(find_usable_cuda_devices, 1))
         for _ in range(9):
-            threading.Thread(target=lambda: say(attempt(find_usable_cuda_devices, 1))).start()
+            threading.Thread(target=search).start()
     """)
         .said
     )
@@ -202,3 +206,24 @@ def test_two_interleaved_claims_do_not_both_stand(machine):
         caller.resume()
         answers.append(caller.hear())
     assert answers == [[0], [1]]
+
+
+def test_a_thread_takes_over_the_leases_of_one_that_has_ended(machine):
+    result = machine(TWO).python("""
+        import threading
+        for _ in range(3):
+            rerun = threading.Thread(target=lambda: say(attempt(find_usable_cuda_devices, 2)))
+            rerun.start(), rerun.join()
+    """)
+    assert result.said == [[0, 1]] * 3
+
+
+def test_without_a_ledger_threads_still_take_turns(machine):
+    box = machine({**TWO, "latency_ms": {"context": 300}}, ANYDEVICE_DRIVER_TIMEOUT="1h")
+    box.ledger.touch()
+    result = box.python("""
+        import threading
+        for _ in range(2):
+            threading.Thread(target=lambda: say(find_usable_cuda_devices())).start()
+    """)
+    assert result.said == [[0, 1]] * 2 and not box.collisions()

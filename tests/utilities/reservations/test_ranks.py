@@ -187,3 +187,33 @@ def test_accelerate_keeps_the_reserved_gpus(machine):
         script,
     )
     assert result.stdout.splitlines() == ['["5,7", [0, 1]]'] * 2, result.stderr
+
+
+def test_each_rank_joins_a_claim_once(machine):
+    box = machine("idle-8xh100")
+    script = "say(reserve_cuda_devices().devices)\npause()"
+    assert [box.start(script, **slurm_task(1, rank)).hear() for rank in (1, 0, 0, 1)] == [[0], [0], [1], [1]]
+
+
+def test_tasks_that_run_different_commands_are_different_jobs(machine):
+    box = machine("idle-8xh100")
+    first, second = (box.script("say(os.environ['CUDA_VISIBLE_DEVICES'])\npause()") for _ in range(2))
+    tasks = [(0, first), (1, second), (1, first), (0, second)]
+    masks = [
+        box.spawn(ANYDEVICE, "run", sys.executable, job, **slurm_task(1, rank)).hear() for rank, job in tasks
+    ]
+    assert masks == ["0", "1", "0", "1"]
+
+
+def test_a_rerun_rank_replays_failures_too(machine):
+    result = machine(exclusive(2)).python("""
+        if is_first := "LOCAL_RANK" not in os.environ:
+            job = subprocess.Popen([*JOB, "--seconds=100"], env=cuda_environ([0]), stdout=subprocess.PIPE)
+            job.stdout.readline()
+        everything, two = find_usable_cuda_devices(min_free="1T"), attempt(find_usable_cuda_devices, 2)
+        say([everything, two[:7], find_usable_cuda_devices(1)])
+        if is_first:
+            job.kill(), job.wait()
+            subprocess.run([sys.executable, __file__], env={**os.environ, "LOCAL_RANK": "1"}, check=True)
+    """)
+    assert result.said == [[[], "Devices", [1]]] * 2

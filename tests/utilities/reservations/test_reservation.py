@@ -39,7 +39,8 @@ def test_popen_hands_the_claim_to_the_job(machine):
             if not os.fork():
                 time.sleep(100)
             script = "exec 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-; echo $CUDA_VISIBLE_DEVICES$X; exec sleep 100"
-            job = reservation.popen(["sh", "-c", script], env={"X": "x"}, stdout=subprocess.PIPE, text=True)
+            options = dict(env={"X": "x"}, preexec_fn=os.getpid, stdout=subprocess.PIPE, text=True)
+            job = reservation.popen(["sh", "-c", script], **options)
         say([job.pid, job.stdout.readline(), attempt(reservation.popen, ["true"])])
     """)
     job, mask, again = launcher.hear()

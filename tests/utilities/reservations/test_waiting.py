@@ -1,6 +1,7 @@
 import signal
+import sys
 
-from machine import until
+from machine import ANYDEVICE, until
 
 WAIT = "say(attempt(lambda: reserve_cuda_devices({}).devices))\npause()"
 BUSY = {"used_mib": 40000}
@@ -121,3 +122,44 @@ def test_waiters_behind_the_first_do_not_read_the_gpus(machine):
     holder.crash()
     first.hear()
     assert len(box.events("nvmlInit")) - before <= 4
+
+
+def test_a_gpu_whose_probe_hangs_does_not_cost_the_first_waiter_its_turn(machine):
+    box = machine(fleet({"faults": ["context_hang"]}, {}, {}), ANYDEVICE_DRIVER_TIMEOUT="3")
+    holders = [box.start(WAIT.format(1), CUDA_VISIBLE_DEVICES=str(index)) for index in (1, 2)]
+    assert [holder.hear() for holder in holders] == [[0], [0]]
+    waiter = enqueue(box, 2)
+    holders[0].crash()
+    until(lambda: box.events("hang") and waiter.pid in queue(box))
+    holders[1].crash()
+    assert waiter.hear() == [1, 2] and len(box.events("hang")) == 1
+
+
+def test_a_waiter_that_needs_its_own_gpu_holds_nobody_back(machine):
+    box = machine(fleet({}, {}))
+    box.start("reserve_cuda_devices()\nreserve_cuda_devices(2, timeout=None)")
+    until(lambda: queue(box))
+    assert box.ask("find_usable_cuda_devices(1)") == [1]
+
+
+def test_a_waiter_inside_a_budget_holds_no_outsider_back(machine):
+    box = machine(fleet({}))
+    script = box.script("for _ in range(2): reserve_cuda_devices(budget='15G', timeout=None)")
+    box.spawn(ANYDEVICE, "run", "--budget=20G", "--", sys.executable, script)
+    until(lambda: queue(box))
+    assert box.ask("reserve_cuda_devices(budget='20G').devices") == [0]
+
+
+def test_a_waiter_is_woken_for_a_gpu_that_only_its_own_use_occupies(machine):
+    box = machine(fleet(BUSY))
+    enqueue(box)
+    user = box.start("""
+        import ctypes
+        cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
+        cuda.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(2**33))
+        say(find_usable_cuda_devices(1, timeout=None))
+    """)
+    until(lambda: user.pid in queue(box))
+    box.change(fleet({}))
+    assert user.hear() == [0]

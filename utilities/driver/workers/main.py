@@ -26,7 +26,7 @@ def main() -> None:
             marshal.dump(message, replies)
             replies.flush()
     except Exception as error:
-        marshal.dump({"error": f"{type(error).__name__}: {error}"}, replies)
+        marshal.dump({"error": f"{type(error).__name__}: {error}", "raised": True}, replies)
         replies.flush()
     os._exit(0)
 

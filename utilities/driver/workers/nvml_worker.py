@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 
 TYPE_CHECKING = False
@@ -22,6 +23,8 @@ def work(request: Fields) -> Iterator[Fields]:
 
     The request may hold `only` (indices), `usage` (false to stop early) and `repeat` (seconds).
     """
+    if not __package__:  # In a child, and not in a frozen application.
+        _defer_ctypes_util()
     import pynvml
 
     try:
@@ -48,6 +51,20 @@ def work(request: Fields) -> Iterator[Fields]:
         if not request.get("repeat"):
             return
         time.sleep(request["repeat"])
+
+
+def _defer_ctypes_util() -> None:
+    """pynvml imports `find_library` without calling it, and that import is a tenth of a whole search."""
+
+    def find_library(name: str) -> str | None:
+        if sys.modules["ctypes.util"] is stand_in:
+            del sys.modules["ctypes.util"]
+        import ctypes.util
+
+        return ctypes.util.find_library(name)
+
+    stand_in = sys.modules["ctypes.util"] = type(sys)("ctypes.util")
+    vars(stand_in)["find_library"] = find_library
 
 
 class _Reader:
