@@ -18,7 +18,8 @@ _SLURM_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 
 def local_index(backend: str, visible: int, environ: Mapping[str, str]) -> int | None:
     """Return this rank's index, or None if the process is no rank. Raises if ranks would share."""
-    names = next((names for names in _LAUNCHERS if environ.get(names[0], "").strip()), None)
+    # Many scripts write -1 for "not distributed".
+    names = next((names for names in _LAUNCHERS if environ.get(names[0], "").strip() not in ("", "-1")), None)
     if names is None or not visible:
         return None
     rank_variable, size_variable = names

@@ -13,6 +13,7 @@ def variables(text):
     [
         ("", 4, None),
         ("LOCAL_RANK=", 4, None),
+        ("LOCAL_RANK=-1", 4, None),
         ("LOCAL_RANK=0", 4, 0),
         ("LOCAL_RANK=3 LOCAL_WORLD_SIZE=4", 4, 3),
         ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", 4, None),
