@@ -11,14 +11,30 @@ from .target import Target
 
 
 def patch(journal: Journal, target: Target) -> None:
-    has_fused_kernels = target.type != torch._C._get_privateuse1_backend_name()
+    options = ["capturable"]  # For CUDA graphs.
+    if target.type == torch._C._get_privateuse1_backend_name():
+        options.append("fused")
+
+    def turned_off(settings: dict[str, Any]) -> dict[str, bool]:
+        return {name: False for name in options if settings.get(name)}
 
     def begin(original: Function, /, *args: Any, **kwargs: Any) -> None:
-        kwargs.pop("capturable", None)  # For CUDA graphs.
-        if not has_fused_kernels:
-            kwargs.pop("fused", None)
-        original(*args, **kwargs)
+        original(*args, **{name: value for name, value in kwargs.items() if name not in options})
+
+    def add_group(original: Function, optimizer: Any, param_group: Any) -> None:
+        if isinstance(param_group, dict):
+            param_group.update(turned_off(param_group))
+        original(optimizer, param_group)
+
+    def load(original: Function, optimizer: Any, state_dict: dict[str, Any]) -> None:
+        """A checkpoint from CUDA brings its options along."""
+        state_dict = state_dict.copy()
+        if "param_groups" in state_dict:
+            state_dict["param_groups"] = [{**each, **turned_off(each)} for each in state_dict["param_groups"]]
+        original(optimizer, state_dict)
 
     for each in list(vars(torch.optim).values()):
         if isinstance(each, type) and issubclass(each, torch.optim.Optimizer) and "__init__" in vars(each):
             journal.intercept(each, "__init__", begin)
+    journal.intercept(torch.optim.Optimizer, "add_param_group", add_group)
+    journal.intercept(torch.optim.Optimizer, "load_state_dict", load)

@@ -50,6 +50,20 @@ def test_own_checkpoint_returns_to_the_device(device, tmp_path):
     assert (loaded.device, loaded.tolist()) == (device, [1, 1])
 
 
+@pytest.mark.parametrize("option", ["fused", "capturable"])
+def test_optimizer_options_in_a_group_or_a_checkpoint(device, option):
+    weight = torch.ones(1, device="cuda", requires_grad=True)
+    weight.grad = torch.ones(1, device="cuda")
+    optimizer = torch.optim.Adam([{"params": [weight], option: True}], lr=0.25)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    saved["param_groups"][0][option] = True
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert weight.item() == pytest.approx(0.5)
+    assert saved["param_groups"][0][option]
+
+
 def test_torchscript_archive(device, tmp_path):
     torch.jit.script(torch.nn.Linear(1, 1)).save(str(tmp_path / "linear.pt"))
     assert torch.jit.load(tmp_path / "linear.pt", map_location="cuda").weight.device == device
