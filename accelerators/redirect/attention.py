@@ -1,4 +1,4 @@
-"""Attention in slices, for devices that cannot hold all of its scores in one allocation."""
+"""Attention without CUDA's kernels, and in slices where its scores do not fit in one allocation."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ def patch(journal: Journal, accelerator: Accelerator, wanted: bool | None) -> No
         journal.set(functional, name, inspect.unwrap(current, stop=lambda f: not hasattr(f, "_redirected")))
     if budgets:
         journal.intercept(functional, name, attend)
+
+
+def keep_fallback(journal: Journal) -> None:
+    """Programs turn the plain kernel off to insist on one of CUDA's, which would leave the target none."""
+    journal.intercept(torch._C, "_set_sdp_use_math", lambda original, enabled: original(True))
 
 
 def sliced_attention(

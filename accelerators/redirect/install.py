@@ -53,6 +53,7 @@ def install(accelerator: Accelerator, slice_attention: bool | None) -> Journal:
         for part in _PARTS:
             part.patch(journal, target)
         unsupported.patch(journal, target, untouched)
+        attention.keep_fallback(journal)
         attention.patch(journal, accelerator, slice_attention)
         compilers.admit_patches(journal, target)
         if accelerator.name() == "xpu":

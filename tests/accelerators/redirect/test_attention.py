@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anydevice.accelerators import CPUAccelerator, DeviceProperties, redirect_cuda
 from anydevice.accelerators.redirect.attention import sliced_attention
@@ -80,3 +81,15 @@ def test_slicing_on_request(target):
             "aten::scaled_dot_product_attention"
         ) == calls
         torch.testing.assert_close(result, ATTENTION(x, x, x))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_insisting_on_a_cuda_kernel(device):
+    def attend(x):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return functional.scaled_dot_product_attention(x, x, x)
+
+    x = torch.ones(1, 1, 2, 2, device="cuda")
+    assert attend(x).tolist() == x.tolist()
+    with torch.backends.cuda.sdp_kernel(enable_flash=True, enable_math=False, enable_mem_efficient=False):
+        assert functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5).shape == x.shape
