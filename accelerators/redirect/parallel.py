@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch.utils._pytree import tree_map_only
+from torch.nn.parallel._functions import Scatter
+from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from .journal import Function, Journal
 from .target import Target, names_cuda
@@ -21,9 +22,8 @@ def patch(journal: Journal, target: Target) -> None:
         _patch_distributed(journal, target)
 
 
-def _call_on(device: torch.device, module: Function, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
-    return module(*args, **kwargs)
+def _call_scattered(module: Function, args: Any, kwargs: Any) -> Any:
+    return module(*(args[0] if args else ()), **(kwargs[0] if kwargs else {}))
 
 
 def _patch_data_parallel(journal: Journal, target: Target) -> None:
@@ -44,7 +44,8 @@ def _patch_data_parallel(journal: Journal, target: Target) -> None:
     def forward(original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not wrapper.device_ids:  # Made before the redirect, without a device.
             return original(wrapper, *args, **kwargs)
-        return _call_on(target.device(wrapper.device_ids[0]), wrapper.module, args, kwargs)
+        # Subclasses override scatter to unpack their own kind of batch.
+        return _call_scattered(wrapper.module, *wrapper.scatter(args, kwargs, wrapper.device_ids[:1]))
 
     def data_parallel(
         original: Function,
@@ -57,10 +58,17 @@ def _patch_data_parallel(journal: Journal, target: Target) -> None:
     ) -> Any:
         if not isinstance(inputs, tuple):
             inputs = () if inputs is None else (inputs,)
-        return _call_on(
-            target.device(next(iter(device_ids or ()), None)), module, inputs, module_kwargs or {}
-        )
+        first = target.ordinal(next(iter(device_ids or ()), None))
+        return _call_scattered(module, *scatter_kwargs(inputs, module_kwargs, [first], dim))
 
+    def scatter(original: Function, devices: Any, sizes: Any, dim: int, tensor: Any) -> Any:
+        if len(devices) == 1:
+            parts = [tensor]
+        else:
+            parts = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(sizes, dim)
+        return tuple(part.to(target.device(each)) for part, each in zip(parts, devices, strict=False))
+
+    journal.intercept(Scatter, "apply", scatter)
     journal.intercept(nn.DataParallel, "__init__", begin)
     journal.intercept(nn.DataParallel, "forward", forward)
     journal.intercept(nn.parallel, "data_parallel", data_parallel)

@@ -22,6 +22,16 @@ def test_data_parallel_keeps_module_and_moves_inputs(device):
     assert again.tolist() == result.tolist()
 
 
+def test_data_parallel_subclass_scatters_its_own_way(device):
+    class Unpacking(nn.DataParallel):
+        def scatter(self, inputs, kwargs, device_ids):
+            return super().scatter((inputs[0]["data"],), kwargs, device_ids)
+
+    assert Unpacking(nn.Identity())({"data": torch.ones(2)}).device == device
+    halves = nn.parallel.scatter(torch.arange(4), [0, 1])
+    assert [each.tolist() for each in halves] == [[0, 1], [2, 3]] and halves[0].device == device
+
+
 @pytest.mark.parametrize("backend", ["nccl", "NCCL", "cpu:gloo,cuda:nccl", None])
 def test_nccl_becomes_the_targets_backend(device, backend, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
