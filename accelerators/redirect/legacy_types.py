@@ -52,18 +52,39 @@ def patch(journal: Journal, target: Target) -> None:
         where = tensor.device if tensor.device.type == target.type else target.device()
         return tensor.to(where, dtypes[dtype], non_blocking, **options)
 
-    has_moved_default = False
+    journal.intercept(torch.Tensor, "type", convert)
+    _patch_default_type(journal, target, dtypes)
+
+
+def _patch_default_type(journal: Journal, target: Target, dtypes: dict[object, torch.dtype]) -> None:
+    moved: Journal | None = None  # What a CUDA type as the default has changed.
+
+    def move_back() -> None:
+        if moved is not None:
+            moved.undo()
+
+    def begin(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
+        """Move the result of `torch.Tensor(...)`, which heeds the default type but no default device."""
+        kinds = type(tensor).__mro__
+        if kinds[0] is not torch.Tensor:
+            if any("__init__" in vars(each) for each in kinds[kinds.index(torch.Tensor) + 1 : -1]):
+                super(torch.Tensor, tensor).__init__(*args, **kwargs)
+        elif not kwargs.get("device") and not (args and isinstance(args[0], torch.Tensor)):
+            torch._C._swap_tensor_impl(tensor, tensor.to(target.device()))
 
     def set_default(original: Function, t: Any) -> None:
-        nonlocal has_moved_default
-        if t in dtypes:
-            torch.set_default_dtype(dtypes[t])
-            torch.set_default_device(target.device())
-        else:
+        nonlocal moved
+        if t not in dtypes:
             original(t)
-            if has_moved_default:
-                torch.set_default_device(None)
-        has_moved_default = t in dtypes
+            move_back()
+            return
+        move_back()
+        torch.set_default_dtype(dtypes[t])
+        torch.set_default_device(target.device())
+        moved = Journal()
+        moved.on_undo(lambda: torch.set_default_device(None))
+        if target.type != "cpu":
+            moved.set(torch.Tensor, "__init__", begin)
 
-    journal.intercept(torch.Tensor, "type", convert)
     journal.intercept(torch, "set_default_tensor_type", set_default)
+    journal.on_undo(move_back)
