@@ -136,6 +136,27 @@ def test_moved_module_keeps_its_parameters(device):
     assert weight.tolist() == expected
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_moved_module_keeps_hooks_subclasses_and_parameters_in_a_graph(device):
+    class Own(nn.Parameter):
+        pass
+
+    model = nn.Sequential(nn.utils.weight_norm(nn.Linear(2, 2)), nn.Linear(2, 1))
+    weight = model[1].weight = Own(torch.ones(1, 2))
+    before, seen = list(model.parameters()), []
+    weight.register_hook(torch.zeros_like)  # How pruning code masks a gradient.
+    weight.register_post_accumulate_grad_hook(seen.append)
+    model.cuda()(X.cuda()).sum().backward()
+    assert list(map(id, model.parameters())) == list(map(id, before))
+    assert {each.grad.device for each in before} == {device}
+    assert (type(weight), weight.grad.tolist(), list(map(id, seen))) == (Own, [[0, 0]], [id(weight)])
+
+
+def test_scripted_module_moves(device):
+    model = nn.Sequential(torch.jit.script(nn.Linear(2, 1)))
+    assert model.cuda()(X.cuda()).device == device
+
+
 def test_default_device(device):
     with torch.device("cuda"):
         assert torch.ones(1).device == device
@@ -163,6 +184,20 @@ def test_legacy_types(device):
         assert (X.type(kind).device, X.type(kind).dtype) == (device, torch.float16)
     assert made.type(torch.FloatTensor).device.type == "cpu"
     assert made.type(torch.int32).dtype is torch.int32
+
+
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+def test_default_type_reaches_the_bare_constructor_and_ends_with_the_redirect(target, accelerator):
+    with redirect_cuda(target):
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+        made = torch.cat([torch.Tensor([1, 2]), torch.ones(1), nn.Parameter(torch.Tensor(1).zero_())])
+        assert (made.device, made.tolist()) == (accelerator.device(), [1, 2, 1, 0])
+        assert torch.FloatTensor(1).device == torch.Tensor(X).device == X.device
+        torch.set_default_tensor_type("torch.FloatTensor")
+        assert torch.Tensor(1).device == torch.ones(1).device == X.device
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    assert torch.Tensor(1).device == torch.ones(1).device == X.device
+    assert not torch._C._len_torch_function_stack() and "__init__" not in vars(torch.Tensor)
 
 
 def test_tensor_subclasses_and_copies(device):
