@@ -26,6 +26,7 @@ def measure():
     for count in ("num_cuda_devices()", "cuda.is_available()"):
         compare(f"{count} - torch.cuda.device_count()", count, "torch.cuda.device_count()", names, 0)
     names["device"] = cuda.device(1)
+    torch.set_float32_matmul_precision("high")  # Or setup_device would advise it.
     cuda.setup_device(names["device"])
     torch.empty(1, device="cuda")
     for ours, theirs in (

@@ -71,6 +71,10 @@ def simulated(rounds):
     with machine("idle-8xh100") as env:
         peak = int(subprocess.check_output(python(PEAK), env=env)) / 1024
     report("Peak memory of the caller", f"{peak:.1f} MiB", "under 25", peak < 25)
+    for fleet in ("hang-nvml", "hang-context"):
+        with machine(fleet) as env:
+            over = seconds(python(OURS.format(2)), env | {"ANYDEVICE_DRIVER_TIMEOUT": "10"}) - 10
+        report(f"2 GPUs, {fleet}: beyond one deadline of 10 s", f"{over:.2f} s", "at most 2 s", over <= 2)
 
 
 def real(rounds):
