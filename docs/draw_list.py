@@ -13,11 +13,12 @@ from rich.text import Text
 DOCS = Path(__file__).resolve().parent
 SIMULATOR = DOCS.parent / "tests/fleetsim"
 ANYDEVICE = Path(sys.executable).with_name("anydevice")
-WIDTH = 132
-SVG = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {terminal_width} {terminal_height}">
+WIDTH = 150
+SVG = """<svg xmlns="http://www.w3.org/2000/svg" xml:space="preserve"
+viewBox="0 0 {width} {terminal_height}">
 <style>.{unique_id}-matrix {{font: {char_height}px "DejaVu Sans Mono", Menlo, Consolas, monospace}}
 {styles}</style><defs>{lines}</defs><rect width="100%" height="100%" fill="#292929"/>
-<g class="{unique_id}-matrix">{matrix}</g></svg>
+<g transform="translate(10, 8)" class="{unique_id}-matrix">{matrix}</g></svg>
 """
 
 sys.path.insert(0, str(SIMULATOR))
@@ -45,5 +46,5 @@ with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
     output = subprocess.check_output([ANYDEVICE, "list"], env=env | terminal, text=True)
 
 console = Console(record=True, width=WIDTH)
-console.print(Text.from_ansi(output.rstrip()))
+console.print(Text.from_ansi(output.rstrip()), end="\n\n")
 console.save_svg(str(DOCS / "list.svg"), code_format=SVG)
