@@ -45,6 +45,7 @@ def test_it_runs_outside_the_checkout_beside_a_users_utilities(machine, tmp_path
     assert box.run(site / "bin/anydevice", "find", "-n2").stdout == "5,7\n"
     assert "cuda:7" in box.run(site / "bin/anydevice", "list").stdout
     shutil.copy(ROOT / "examples/train.py", box.folder)
+    del box.env["LD_LIBRARY_PATH"]  # torch's own CUDA runtime does not accept the simulated driver.
     assert "held-out loss" in box.run(sys.executable, "train.py", "--accelerator=cpu", "--steps=2").stdout
 
 

@@ -23,7 +23,7 @@ def patch(journal: Journal, target: Target, untouched: dict[str, Any]) -> None:
         if name in _HARMLESS or value is not untouched.get(name):
             continue
         if inspect.isclass(value) and not issubclass(value, BaseException):
-            journal.replace(torch.cuda, name, _refusing_class(target, name))
+            journal.replace(torch.cuda, name, _refusing_class(target, name, value))
         elif callable(value) and not inspect.isclass(value):
             answer(journal, name, _refusing(target, name))
     # Importing it here would load setuptools, which may be missing.
@@ -38,8 +38,14 @@ def _refusing(target: Target, name: str) -> Function:
     return refuse
 
 
-def _refusing_class(target: Target, name: str) -> type:
-    return type(name, (), {"__new__": _refusing(target, name), "__module__": "torch.cuda"})
+def _refusing_class(target: Target, name: str, original: type) -> type:
+    class KeepsMembers(type):
+        """torch's compiler compares functions with the members of some of these classes."""
+
+        def __getattr__(cls, member: str) -> Any:
+            return getattr(original, member)
+
+    return KeepsMembers(name, (), {"__new__": _refusing(target, name), "__module__": "torch.cuda"})
 
 
 def _patch_extensions(journal: Journal, target: Target, module: ModuleType) -> None:

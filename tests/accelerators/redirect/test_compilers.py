@@ -20,6 +20,9 @@ def compiles(device):
 
 
 def scripts(device):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+
     def function(x):
         return x.to(torch.float32) + torch.ones(2, device=x.device) + x.new_zeros(2)
 
@@ -31,7 +34,8 @@ def scripts(device):
 
 def traces(device):
     x = torch.ones(2, device=device)
-    assert torch.jit.trace(neutral, x)(x).tolist() == [2, 3]
+    if hasattr(torch.jit, "trace"):
+        assert torch.jit.trace(neutral, x)(x).tolist() == [2, 3]
     assert torch.fx.symbolic_trace(neutral_module())(x).tolist() == [2, 2]
 
 

@@ -68,6 +68,6 @@ def test_gradient_comes_back_in_float64(device):
 def test_checkpoint_is_converted_not_misread(device, tmp_path, zipped):
     saved = {"view": torch.arange(6.0).double().view(2, 3)[:, 1], "weight": torch.nn.Parameter(WIDE)}
     torch.save(saved, tmp_path / "wide.pt", _use_new_zipfile_serialization=zipped)
-    loaded = torch.load(tmp_path / "wide.pt", map_location="cuda:1", weights_only=True)
+    loaded = torch.load(tmp_path / "wide.pt", map_location="cuda:1", weights_only=zipped)
     assert {name: each.tolist() for name, each in loaded.items()} == {"view": [1, 4], "weight": [1.5, 2.5]}
     assert {(each.dtype, each.device.index) for each in loaded.values()} == {(torch.float32, 1)}

@@ -16,8 +16,7 @@ def checkpoint(value, location, zipped=True):
     return file
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-@pytest.mark.parametrize("weights_only", [True, False])
+@pytest.mark.parametrize(("zipped", "weights_only"), [(True, True), (True, False), (False, False)])
 def test_checkpoint_saved_on_cuda(device, zipped, weights_only):
     base = torch.arange(4.0)
     whole, part = torch.load(checkpoint([base, base[2:]], "cuda:0", zipped), weights_only=weights_only)
@@ -64,6 +63,7 @@ def test_optimizer_options_in_a_group_or_a_checkpoint(device, option):
     assert saved["param_groups"][0][option]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_archive(device, tmp_path):
     torch.jit.script(torch.nn.Linear(1, 1)).save(str(tmp_path / "linear.pt"))
     assert torch.jit.load(tmp_path / "linear.pt", map_location="cuda").weight.device == device

@@ -152,6 +152,7 @@ def test_moved_module_keeps_hooks_subclasses_and_parameters_in_a_graph(device):
     assert (type(weight), weight.grad.tolist(), list(map(id, seen))) == (Own, [[0, 0]], [id(weight)])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_module_moves(device):
     model = nn.Sequential(torch.jit.script(nn.Linear(2, 1)))
     assert model.cuda()(X.cuda()).device == device
