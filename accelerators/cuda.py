@@ -105,7 +105,7 @@ class CUDAAccelerator(NativeAccelerator):
         return "torch" in sys.modules and torch.cuda.is_initialized()
 
     def _is_started(self, index: int) -> bool:
-        return torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined,no-any-return]
+        return torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
     def _current_index(self) -> int:
         return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0

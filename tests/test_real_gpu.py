@@ -20,8 +20,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def host(tmp_path):
-    inherited = {name: value for name, value in os.environ.items() if name.startswith("CUDA_")}
-    box = Machine("no-driver", tmp_path, **inherited)  # That fleet adds no library and hides none.
+    box = Machine("no-driver", tmp_path)
+    box.env = dict(os.environ)  # Whatever driver this process would find.
     yield box
     box.shut_down()
 
