@@ -1,9 +1,8 @@
 import re
-import socket
 import sys
 
 import pytest
-from machine import ROOT
+from machine import ROOT, free_port
 
 TRAIN = ROOT / "examples/train.py"
 
@@ -18,8 +17,7 @@ def score(result):
 def test_the_example_learns_on_two_processes(machine, launcher):
     command = [TRAIN, "--devices=2"]
     if launcher == "torchrun":
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
+        port = free_port()
         command = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}", TRAIN]
     result = machine("no-driver").run(sys.executable, *command, "--steps=60", OMP_NUM_THREADS="1")
     # The frequencies of the characters alone give about 4.6 bits.

@@ -13,7 +13,7 @@ from ...utilities.exceptions import DevicesUnavailableError, ImpossibleRequestEr
 
 __all__ = ["main"]
 
-WRONG_CALL, NOT_FREE = 2, 75
+WRONG_CALL, NOT_FREE, CANNOT_START, NOT_FOUND = 2, 75, 126, 127
 
 
 def main() -> int:

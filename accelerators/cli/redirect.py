@@ -10,14 +10,14 @@ import sys
 from typing import NoReturn
 
 from ...utilities.exceptions import AcceleratorUnavailableError
+from ...utilities.imports import find_module
 from ..accelerator import Accelerator
 from ..redirect.handle import describe
-from ..redirect.imports import find_module
 from ..redirect.inheritance import environment
 from ..registry import AcceleratorRegistry, get_accelerator
+from . import CANNOT_START, NOT_FOUND, WRONG_CALL
 
 _PROGRAM = "anydevice redirect"
-_WRONG_CALL, _CANNOT_START, _NOT_FOUND = 2, 126, 127
 
 
 class _Failure(Exception):
@@ -28,7 +28,7 @@ class _Failure(Exception):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _Failure(_WRONG_CALL, f"{message}. See {_PROGRAM} --help.")
+        raise _Failure(WRONG_CALL, f"{message}. See {_PROGRAM} --help.")
 
 
 def main(arguments: list[str]) -> int:
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
         try:
             accelerator = get_accelerator(options.to)
         except (ValueError, AcceleratorUnavailableError) as error:
-            raise _Failure(_WRONG_CALL, str(error)) from None
+            raise _Failure(WRONG_CALL, str(error)) from None
         name = _settled_name(options.to, accelerator)
         return _start(program, environment(os.environ, name, accelerator, options.slice_attention))
     except _Failure as failure:
@@ -81,11 +81,11 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _check_script(path: str) -> None:
     if not os.path.exists(path):
-        raise _Failure(_NOT_FOUND, f"There is no script {path!r}. Give its path, or -m and a module.")
+        raise _Failure(NOT_FOUND, f"There is no script {path!r}. Give its path, or -m and a module.")
     if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "__main__.py")):
-        raise _Failure(_CANNOT_START, f"{path!r} is a folder without a __main__.py. Name a script in it.")
+        raise _Failure(CANNOT_START, f"{path!r} is a folder without a __main__.py. Name a script in it.")
     if not os.access(path, os.R_OK):
-        raise _Failure(_CANNOT_START, f"{path!r} cannot be read. Check its permissions.")
+        raise _Failure(CANNOT_START, f"{path!r} cannot be read. Check its permissions.")
 
 
 def _check_module(name: str) -> None:
@@ -93,9 +93,9 @@ def _check_module(name: str) -> None:
     try:
         folders = _package_folders(name)
         if folders and find_module(f"{name}.__main__", folders) is None:
-            raise _Failure(_CANNOT_START, f"The package {name!r} has no __main__. Name a module in it.")
+            raise _Failure(CANNOT_START, f"The package {name!r} has no __main__. Name a module in it.")
     except ModuleNotFoundError:
-        raise _Failure(_NOT_FOUND, f"There is no module {name!r}. Check its name, or install it.") from None
+        raise _Failure(NOT_FOUND, f"There is no module {name!r}. Check its name, or install it.") from None
     finally:
         del sys.path[0]
 
@@ -135,4 +135,4 @@ def _start(program: list[str], variables: dict[str, str]) -> int:
         sys.stdout.flush()
         os.execve(sys.executable, command, variables)
     except OSError as error:
-        raise _Failure(_CANNOT_START, f"Cannot start {sys.executable}: {error.strerror}.") from None
+        raise _Failure(CANNOT_START, f"Cannot start {sys.executable}: {error.strerror}.") from None

@@ -15,9 +15,8 @@ from ...utilities.exceptions import warn
 from ...utilities.host import read_text
 from ...utilities.request import LEASE, RESERVATION
 from ...utilities.reservations import holdings, locks
+from . import CANNOT_START, NOT_FOUND
 from .searching import request_from, search
-
-CANNOT_START, NOT_FOUND = 126, 127
 
 
 def main(options: Namespace) -> int:

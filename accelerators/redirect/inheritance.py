@@ -6,9 +6,9 @@ import json
 import os
 from collections.abc import Mapping
 
+from ...utilities.imports import after_import
 from ..accelerator import Accelerator
 from .handle import redirect_cuda
-from .imports import after_import
 
 _VARIABLE = "_ANYDEVICE_REDIRECT"
 _SITE_HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site_hook")

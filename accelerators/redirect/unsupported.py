@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .imports import after_import
+from ...utilities.imports import after_import
 from .journal import Function, Journal, answer
 from .target import Target
 

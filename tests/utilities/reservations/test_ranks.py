@@ -1,12 +1,11 @@
 import json
 import os
 import signal
-import socket
 import sys
 
 import pytest
 from fleetsim import gpu_uuid
-from machine import ANYDEVICE, until
+from machine import ANYDEVICE, free_port, until
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TWICE = "say([find_usable_cuda_devices(2), find_usable_cuda_devices(1)])\npause()"
@@ -14,11 +13,6 @@ TWICE = "say([find_usable_cuda_devices(2), find_usable_cuda_devices(1)])\npause(
 
 def exclusive(count):
     return {"gpus": [{"compute_mode": "exclusive_process"}] * count, "latency_ms": {"context": 200}}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def torchrun_rank(job, rank):

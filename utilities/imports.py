@@ -22,9 +22,14 @@ def after_import(names: Sequence[str], act: Callable[[ModuleType], object]) -> C
     return watcher.stop
 
 
-def find_module(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    """Find a module as an import would, without running it or its parents."""
-    finders = [each for each in sys.meta_path if hasattr(each, "find_spec") and type(each) is not _Watcher]
+def find_module(name: str, path: Sequence[str] | None, after: object = None) -> ModuleSpec | None:
+    """Find a module as an import would, without running it or its parents.
+
+    A finder that passes itself as `after` asks only the later ones, so that several can watch one module.
+    """
+    finders: list[Any] = [each for each in sys.meta_path if hasattr(each, "find_spec")]
+    if after in finders:
+        finders = finders[finders.index(after) + 1 :]
     return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
@@ -38,7 +43,7 @@ class _Watcher:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = find_module(name, path) if name in self._names else None
+        spec = find_module(name, path, after=self) if name in self._names else None
         if spec is not None and spec.loader is not None:
             spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
         return spec
