@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from ..utilities.lazy import exporter
 
 if TYPE_CHECKING:
-    from ..utilities.counting import is_cuda_available, num_cuda_devices
+    from ..utilities.api import find_usable_cuda_devices
     from ..utilities.exceptions import AcceleratorUnavailableError, DevicesUnavailableError
-    from ..utilities.usable import find_usable_cuda_devices
+    from ..utilities.search.counting import is_cuda_available, num_cuda_devices
     from .accelerator import Accelerator
     from .cpu import CPUAccelerator
     from .cuda import CUDAAccelerator
@@ -34,10 +34,10 @@ else:
             "MPSAccelerator": ".mps",
             "NativeAccelerator": ".native",
             "XPUAccelerator": ".xpu",
-            "find_usable_cuda_devices": "..utilities.usable",
+            "find_usable_cuda_devices": "..utilities.api",
             "get_accelerator": ".registry",
-            "is_cuda_available": "..utilities.counting",
-            "num_cuda_devices": "..utilities.counting",
+            "is_cuda_available": "..utilities.search.counting",
+            "num_cuda_devices": "..utilities.search.counting",
             "redirect_cuda": ".redirect",
         },
     )

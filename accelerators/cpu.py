@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from ..utilities.device_parser import MAX_DEVICES, parse_count, parse_selection
-from ..utilities.host import host_memory, read_text
+from ..utilities.system.host import host_memory, read_text
 from .accelerator import Accelerator, Device
 from .descriptions import DeviceMemory, DeviceProperties
 from .lazy_torch import torch

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..utilities.counting import is_cuda_available, num_cuda_devices, visible_inventory
+from ..utilities.api import find_usable_cuda_devices
 from ..utilities.exceptions import warn
-from ..utilities.host import host_memory, torch_build
-from ..utilities.usable import find_usable_cuda_devices
+from ..utilities.search.counting import is_cuda_available, num_cuda_devices, visible_inventory
+from ..utilities.system.host import host_memory, torch_build
 from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties
 from .lazy_torch import torch

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
-from ..utilities.host import torch_build
+from ..utilities.system.host import torch_build
 from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties
 from .lazy_torch import torch

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from ..utilities.exceptions import warn
-from ..utilities.host import is_wsl
+from ..utilities.system.host import is_wsl
 from ..utilities.units import GIB
 from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties

@@ -10,8 +10,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ..utilities.driver.children import Message, ask, driver_timeout
-from ..utilities.host import torch_build
+from ..utilities.system.children import Message, ask, driver_timeout
+from ..utilities.system.host import torch_build
 
 _IPEX = "intel_extension_for_pytorch"
 _MASKS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "ZE_FLAT_DEVICE_HIERARCHY")

@@ -6,8 +6,8 @@ import subprocess
 
 from harness import ANYDEVICE, fleetsim, interleave, machine, python, report, seconds
 
-from anydevice.utilities.reservations.ledger import Ledger
-from anydevice.utilities.reservations.record import Record
+from anydevice.utilities.claims.ledger import Ledger
+from anydevice.utilities.claims.record import Record
 
 OURS = "from anydevice.accelerators import find_usable_cuda_devices as find; find({})"
 LIGHTNING = OURS.replace("anydevice", "lightning.fabric")

@@ -20,12 +20,11 @@ from pathlib import Path
 import pynvml
 from harness import JOB, fleetsim
 
-import anydevice.accelerators
-import anydevice.utilities
-from anydevice.utilities.reservations.ledger import Ledger
+import anydevice
+from anydevice.utilities.claims.ledger import Ledger
 
 FLEET = {"latency_ms": {"nvml_init": 5, "cu_init_per_gpu": 10, "context": 30}, "gpus": [{}] * 8}
-RUN = "import sys; from anydevice.accelerators.cli import main; sys.exit(main())"
+RUN = "import sys; from anydevice.cli import main; sys.exit(main())"
 USERS = (61001, 61002, 61003)
 AT_ONCE, STARVED_SECONDS = 12, 180
 
@@ -47,8 +46,7 @@ class Job:
 
 def stage(folder):
     """Copy all that a job needs to where any user can read it, and return the job's environment."""
-    for package in (anydevice.accelerators, anydevice.utilities):
-        shutil.copytree(package.__path__[0], folder / package.__name__.replace(".", "/"))
+    shutil.copytree(anydevice.__path__[0], folder / "anydevice")
     for file in (pynvml.__file__, JOB, *fleetsim.build().iterdir()):
         shutil.copy(file, folder)
     env = fleetsim.environment(FLEET, folder / "state")

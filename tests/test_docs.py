@@ -9,7 +9,7 @@ import hostdevice
 import pytest
 from machine import ROOT
 
-from anydevice.utilities.host import torch_build
+from anydevice.utilities.system.host import torch_build
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SETS_UP = re.compile(r"pip install|^\. \.venv|^pytest|^tox")  # CI runs the README's test command itself.

@@ -7,7 +7,7 @@ import sysconfig
 import pytest
 from machine import ROOT
 
-SOURCES = ("accelerators", "utilities", "pyproject.toml", "README.md", "LICENSE")
+SOURCES = ("accelerators", "utilities", "entry", "pyproject.toml", "README.md", "LICENSE")
 
 
 def call(*command, **options):

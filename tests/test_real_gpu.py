@@ -12,8 +12,8 @@ import pytest
 from machine import ANYDEVICE, JOB, ROOT, Machine
 
 from anydevice.utilities import list_cuda_devices
-from anydevice.utilities.driver.gpu import Gpu
-from anydevice.utilities.driver.masks import read_mask
+from anydevice.utilities.vendors.device import Gpu
+from anydevice.utilities.vendors.nvidia.masks import read_mask
 
 pytestmark = pytest.mark.gpu
 

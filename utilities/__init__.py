@@ -5,27 +5,27 @@ from typing import TYPE_CHECKING
 from .lazy import exporter
 
 if TYPE_CHECKING:
-    from .counting import is_cuda_available, num_cuda_devices
+    from .api import cuda_environ, find_usable_cuda_devices
     from .exceptions import AcceleratorUnavailableError, DevicesUnavailableError
     from .fork_safety import fork_safe_cuda_checks
-    from .listing import DeviceInfo, list_cuda_devices
-    from .reservation import Reservation, reserve_cuda_devices
-    from .usable import cuda_environ, find_usable_cuda_devices
+    from .search.counting import is_cuda_available, num_cuda_devices
+    from .search.listing import DeviceInfo, list_cuda_devices
+    from .search.reservation import Reservation, reserve_cuda_devices
 else:
     __getattr__ = exporter(
         __name__,
         {
             "AcceleratorUnavailableError": ".exceptions",
-            "DeviceInfo": ".listing",
+            "DeviceInfo": ".search.listing",
             "DevicesUnavailableError": ".exceptions",
-            "Reservation": ".reservation",
-            "cuda_environ": ".usable",
-            "find_usable_cuda_devices": ".usable",
+            "Reservation": ".search.reservation",
+            "cuda_environ": ".api",
+            "find_usable_cuda_devices": ".api",
             "fork_safe_cuda_checks": ".fork_safety",
-            "is_cuda_available": ".counting",
-            "list_cuda_devices": ".listing",
-            "num_cuda_devices": ".counting",
-            "reserve_cuda_devices": ".reservation",
+            "is_cuda_available": ".search.counting",
+            "list_cuda_devices": ".search.listing",
+            "num_cuda_devices": ".search.counting",
+            "reserve_cuda_devices": ".search.reservation",
         },
     )
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import warnings
-
-_HERE = os.path.dirname(os.path.abspath(__file__))
-_OWN_FOLDERS = (_HERE + os.sep, os.path.join(os.path.dirname(_HERE), "accelerators", ""))
 
 
 class AcceleratorUnavailableError(RuntimeError):
@@ -32,6 +28,6 @@ class ImpossibleRequestError(DevicesUnavailableError):
 def warn(message: str) -> None:
     """Warn at the line that called the library, however deep the call has gone."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("anydevice."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .counting import is_cuda_available, num_cuda_devices
-from .host import torch_build
 from .imports import after_import
+from .search.counting import is_cuda_available, num_cuda_devices
+from .system.host import torch_build
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from ...utilities.host import is_wsl, torch_build
+from ...utilities.system.host import is_wsl, torch_build
 from ..lazy_torch import torch
 from . import dxcore
 

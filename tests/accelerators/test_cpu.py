@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from anydevice.accelerators import DevicesUnavailableError, cpu, get_accelerator, search
-from anydevice.utilities.host import HostMemory
+from anydevice.utilities.system.host import HostMemory
 
 GIB = 2**30
 

@@ -2,7 +2,7 @@ import pytest
 from fleetsim import gpu_uuid
 from machine import needs_cuda_torch
 
-from anydevice.utilities.host import torch_build
+from anydevice.utilities.system.host import torch_build
 
 GET = """
         from anydevice.accelerators import get_accelerator

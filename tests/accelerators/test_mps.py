@@ -5,7 +5,7 @@ import torch
 
 from anydevice.accelerators import AcceleratorUnavailableError, MPSAccelerator, get_accelerator, mps
 from anydevice.accelerators.scaler import PortableGradScaler
-from anydevice.utilities.host import TorchBuild
+from anydevice.utilities.system.host import TorchBuild
 
 pytestmark = pytest.mark.every_torch
 

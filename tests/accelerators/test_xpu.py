@@ -17,7 +17,7 @@ from anydevice.accelerators import (
     xpu_count,
 )
 from anydevice.accelerators.scaler import PortableGradScaler
-from anydevice.utilities.host import TorchBuild
+from anydevice.utilities.system.host import TorchBuild
 
 pytestmark = pytest.mark.every_torch
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import fleetsim
 import pytest
 
-from anydevice.utilities.host import torch_build
+from anydevice.utilities.system.host import torch_build
 
 ROOT = Path(__file__).resolve().parents[2]
 JOB = str(ROOT / "tests/fleetsim/job.py")

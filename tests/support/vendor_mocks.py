@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from anydevice.accelerators import mps, xpu, xpu_count
-from anydevice.utilities.host import torch_build
+from anydevice.utilities.system.host import torch_build
 
 GIB = 2**30
 _XPU_CACHES = (xpu_count._problem_with_build, xpu_count._count_in_child, xpu_count.import_extension)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from anydevice.utilities import occupancy
-from anydevice.utilities.driver.gpu import Gpu, GpuProcess
-from anydevice.utilities.occupancy import BUSY, IDLE, LIGHT, judge_use
+from anydevice.utilities.policy import occupancy
+from anydevice.utilities.policy.occupancy import BUSY, IDLE, LIGHT, judge_use
 from anydevice.utilities.units import GIB, MIB
+from anydevice.utilities.vendors.device import Gpu, GpuProcess
 
 ME = 42
 

@@ -3,9 +3,9 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anydevice.utilities.driver.gpu import Gpu
-from anydevice.utilities.selection import choose
-from anydevice.utilities.verdicts import FRESH, OCCUPIED, REPAIR, STIRRED, Verdict
+from anydevice.utilities.policy.selection import choose
+from anydevice.utilities.policy.verdicts import FRESH, OCCUPIED, REPAIR, STIRRED, Verdict
+from anydevice.utilities.vendors.device import Gpu
 
 
 @st.composite

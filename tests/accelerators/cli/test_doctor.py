@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from machine import ANYDEVICE, ROOT, needs_cuda_torch
 
-from anydevice.utilities.host import torch_build
+from anydevice.utilities.system.host import torch_build
 
 HEALTHY = (0, [])
 FLEETS = {

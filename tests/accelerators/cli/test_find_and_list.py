@@ -94,7 +94,7 @@ def test_list_shows_who_is_on_a_gpu_their_budget_and_the_queue(machine):
 def test_list_imports_no_torch_and_starts_no_cuda(machine):
     box = machine("busy-lab")
     result = box.python("""
-        from anydevice.accelerators.cli import main
+        from anydevice.cli import main
         import contextlib
         sys.argv = ["anydevice", "list"]
         with contextlib.redirect_stdout(sys.stderr):

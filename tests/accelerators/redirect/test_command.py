@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from anydevice.accelerators.cli import redirect
+from anydevice.cli import redirect
 
 COMMAND = [
     sys.executable,

@@ -4,8 +4,8 @@ import pytest
 from fleetsim import gpu_uuid, mig_uuid
 from machine import JOB
 
-from anydevice.utilities.driver.gpu import Gpu
-from anydevice.utilities.driver.masks import read_mask
+from anydevice.utilities.vendors.device import Gpu
+from anydevice.utilities.vendors.nvidia.masks import read_mask
 
 U = [gpu_uuid(index) for index in range(8)]
 EIGHT = [Gpu(uuid, index) for index, uuid in enumerate(U)]

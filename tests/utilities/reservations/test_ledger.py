@@ -9,8 +9,8 @@ import pytest
 from fleetsim import gpu_uuid
 from machine import ANYDEVICE
 
-from anydevice.utilities.reservations import locks
-from anydevice.utilities.reservations.record import decode, encode
+from anydevice.utilities.claims.record import decode, encode
+from anydevice.utilities.system import locks
 
 TWO = {"gpus": [{}, {}]}
 HOLD = "say(reserve_cuda_devices().devices)\npause()"

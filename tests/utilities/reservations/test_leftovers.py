@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from anydevice.utilities.driver.gpu import Gpu, GpuProcess
-from anydevice.utilities.processes import program_of, status_of
-from anydevice.utilities.reservations import leftovers
-from anydevice.utilities.reservations.record import Record
+from anydevice.utilities.claims import orphans as leftovers
+from anydevice.utilities.claims.record import Record
+from anydevice.utilities.system.processes import program_of, status_of
+from anydevice.utilities.vendors.device import Gpu, GpuProcess
 
 
 def test_another_users_process_is_an_orphan_only_if_it_is_younger_and_has_lost_its_parent(monkeypatch):

@@ -1,0 +1,85 @@
+"""The `anydevice` command. Each subcommand's module is imported only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from importlib import import_module
+
+from ..utilities.exceptions import DevicesUnavailableError, ImpossibleRequestError
+
+__all__ = ["main"]
+
+WRONG_CALL, NOT_FREE, CANNOT_START, NOT_FOUND = 2, 75, 126, 127
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["redirect"]:  # What follows is a script's own, errors and interrupts included.
+        from . import redirect
+
+        return redirect.main(arguments[1:])
+    options = _parser().parse_args(arguments)
+    warnings.showwarning = lambda message, *_, **__: print(f"anydevice: warning: {message}", file=sys.stderr)
+    try:
+        status: int = import_module(f".{options.module}", __name__).main(options)
+        if sys.stdout:
+            sys.stdout.flush()
+    except (ValueError, RuntimeError) as error:
+        print(f"anydevice: {error}", file=sys.stderr)
+        may_pass = isinstance(error, DevicesUnavailableError) and not isinstance(
+            error, ImpossibleRequestError
+        )
+        return NOT_FREE if may_pass else WRONG_CALL
+    except KeyboardInterrupt:
+        return _die_of(signal.SIGINT)
+    except BrokenPipeError:
+        return _die_of(signal.SIGPIPE)
+    return status
+
+
+def _die_of(number: int) -> int:
+    """A shell ends a loop only if the command died of the signal."""
+    if sys.platform != "win32":
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    return 128 + number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="anydevice", description="Find, share and check GPUs.")
+    commands = parser.add_subparsers(
+        required=True, metavar="{list,find,run,doctor,redirect}", prog="anydevice"
+    )
+
+    def command(name: str, module: str, text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
+        )
+        added.set_defaults(module=module)
+        return added
+
+    listing = command("list", "listing", "show every device, who is on it, and the queue")
+    find = command("find", "find", "print a CUDA_VISIBLE_DEVICES mask of usable GPUs")
+    run = command("run", "run", "wait for GPUs, reserve them, and run a command on them")
+    doctor = command("doctor", "doctor", "check which backends work here, and say why not")
+    command("redirect", "redirect", "run a CUDA-only script on another device")
+    for searching in (find, run):
+        searching.add_argument(
+            "-n", type=int, default=1, help="how many GPUs, or -1 for all usable (default 1)"
+        )
+        searching.add_argument("--min-free", metavar="SIZE", help="free memory on each, as in 20G or 90%%")
+        searching.add_argument(
+            "--allow-busy", action="store_true", help="take an occupied GPU if no other is left"
+        )
+    run.add_argument("--budget", metavar="SIZE", help="share each GPU with other jobs, using this much")
+    run.add_argument("--timeout", metavar="TIME", help="give up after, say, 90s or 2h (default: never)")
+    run.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="run through no shell"
+    )
+    for reporting in (listing, find, doctor):
+        reporting.add_argument("--json", action="store_true", help="print JSON")
+    return parser

@@ -1,0 +1,1 @@
+"""What differs by operating system: the only place for `sys.platform`, /proc and fcntl."""
