@@ -1,7 +1,7 @@
-"""Many checks for the price of one import of torch, each in a process of its own.
+"""Many tests for the price of one import of torch, each in a process of its own.
 
-A child imports a file once and forks for each `check_*` function in it, so that a check may install
-a device or change the environment for good. The parent reports every check as a test.
+A child imports the code once and forks for each case, so that a case may install a device or change the
+environment for good. The parent reports every case as a test. tests/README.md shows how to use it.
 """
 
 import fcntl
@@ -17,6 +17,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from _pytest.runner import runtestprotocol
 
 SECONDS_PER_CHECK = 300
 
@@ -26,25 +27,41 @@ def names(path, prefix="check_"):
 
 
 def verify(request, path, environment=dict):
-    """Fail as this test's `call` did: a tuple of a check's name and its arguments.
+    """End as this test's `call` did: a tuple of the name of a check in `path`, and its arguments.
 
     The first case of a test function runs all of its cases that were selected.
     """
-    call = request.node.callspec.params["call"]
     cases = (item for item in request.session.items if getattr(item, "function", None) is request.function)
     calls = [case.callspec.params["call"] for case in cases]
+    _report(request, ["checks", str(path)], calls, request.node.callspec.params["call"], environment)
+
+
+def rerun(request, tests, environment=dict):
+    """End as this very test did in a child, which runs all of `tests` with their fixtures and marks."""
+    ids = [test.nodeid for test in tests]
+    _report(request, ["tests", str(request.config.rootpath)], ids, request.node.nodeid, environment)
+
+
+def is_rerun(config):
+    """Say whether this pytest is the child that `rerun` started."""
+    return config.pluginmanager.has_plugin(_ForkForEachTest.__name__)
+
+
+def _report(request, source, cases, case, environment):
     root = request.getfixturevalue("tmp_path_factory").getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root  # Workers share one run.
-    folder = root / f"checks-{hashlib.sha256(repr((str(path), calls)).encode()).hexdigest()[:12]}"
+    folder = root / f"checks-{hashlib.sha256(repr((source, cases)).encode()).hexdigest()[:12]}"
     folder.mkdir(exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "log").exists():
             env = os.environ | {"OMP_NUM_THREADS": "1"} | environment()
             with (folder / "log").open("w") as log:
-                command = [sys.executable, __file__, str(path), json.dumps(calls)]
+                command = [sys.executable, __file__, *source, json.dumps(cases)]
                 subprocess.run(command, env=env, cwd=folder, stdout=log, stderr=log, check=False)
-    own = folder / str(calls.index(call))
+    own = folder / str(cases.index(case))
+    if (own / "skipped").exists():
+        pytest.skip((own / "skipped").read_text())
     if not (own / "passed").exists():
         pytest.fail((own / "log" if own.exists() else folder / "log").read_text(), pytrace=False)
 
@@ -66,24 +83,62 @@ def in_fork(function, *arguments):
         os._exit(status)
 
 
-def _run(module, folder, name, arguments):
-    os.chdir(folder)
-    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    prepare = getattr(module, "prepare", lambda *arguments: arguments)
-    getattr(module, name)(*prepare(*arguments))
+def _run_case(number, function, *arguments):
+    """Run a case in a fork, in a folder that receives its output and its verdict."""
+    folder = Path(str(number)).resolve()
+    folder.mkdir()
+
+    def run():
+        os.chdir(folder)
+        log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        try:
+            function(*arguments)
+        except pytest.skip.Exception as reason:
+            (folder / "skipped").write_text(str(reason))
+
+    if in_fork(run)():
+        (folder / "passed").touch()
 
 
-def main(path, calls):
+def _run_checks(path, calls):
     sys.path.insert(0, str(Path(path).parent))
     module = importlib.import_module(Path(path).stem)
-    for number, (name, *arguments) in enumerate(json.loads(calls)):
-        folder = Path(str(number))
-        folder.mkdir()
-        if in_fork(_run, module, folder, name, arguments)():
-            (folder / "passed").touch()
+    prepare = getattr(module, "prepare", lambda *arguments: arguments)
+
+    def check(name, *arguments):
+        getattr(module, name)(*prepare(*arguments))
+
+    for number, call in enumerate(calls):
+        _run_case(number, check, *call)
+
+
+class _ForkForEachTest:
+    def __init__(self, ids):
+        self.ids = ids
+        self.__name__ = type(self).__name__
+
+    def pytest_runtestloop(self, session):
+        for item in session.items:
+            _run_case(self.ids.index(item.nodeid), self.run, item)
+        return True
+
+    def run(self, item):
+        for report in runtestprotocol(item, log=False):
+            if report.skipped:
+                pytest.skip(report.longrepr[2])
+            if report.failed:
+                pytest.fail(report.longreprtext)
+
+
+def _run_tests(root, ids):
+    for name in [name for name in os.environ if name.startswith("PYTEST_")]:
+        del os.environ[name]  # The parent's options, and its place among xdist's workers.
+    options = ["-s", "-m", "", "-p", "no:cacheprovider", f"--basetemp={Path.cwd() / 'temp'}"]
+    pytest.main([*options, *(os.path.join(root, each) for each in ids)], [_ForkForEachTest(ids)])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    kind, where, cases = sys.argv[1:]
+    {"checks": _run_checks, "tests": _run_tests}[kind](where, json.loads(cases))

@@ -135,5 +135,5 @@ def test_spawned_ranks_train_together(run):
 
 def test_backends_own_package_may_be_what_imports_torch(run, directml_environment):
     script = "import torch_directml, torch; print(torch.ones(1).cuda().device, torch.cuda.device_count())"
-    done = run("--to", "dml:1", "first.py", env=directml_environment, first=script)
+    done = run("--to", "dml:1", "first.py", env=os.environ | directml_environment, first=script)
     assert done.stdout.split() == ["privateuseone:1", "1"], done.stderr
