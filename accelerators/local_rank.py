@@ -2,44 +2,56 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 
+from ..utilities.exceptions import warn
+from ..utilities.launchers import current_rank
+from ..utilities.launchers.searching import searching_rank
+from ..utilities.launchers.seats import Seat, seat_of
 from ..utilities.units import plural
 
-# The variables for a rank's number on its node and for the number of ranks there.
-_LAUNCHERS = (
-    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
-    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-)
-_SLURM_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+
+def local_index(backend: str, visible: int, environ: Mapping[str, str] = os.environ) -> int | None:
+    """Return this rank's index, or None if it has no other rank beside it. Raises if ranks would share."""
+    seat = _checked_seat(backend, visible, environ)
+    return None if seat is None else seat.position
 
 
-def local_index(backend: str, visible: int, environ: Mapping[str, str]) -> int | None:
-    """Return this rank's index, or None if the process is no rank. Raises if ranks would share."""
-    # Many scripts write -1 for "not distributed".
-    names = next((names for names in _LAUNCHERS if environ.get(names[0], "").strip() not in ("", "-1")), None)
-    if names is None or not visible:
+def searched_index(
+    backend: str, visible: int, find: Callable[[int], list[int]], *, must_search: bool = False
+) -> int | None:
+    """Do as `local_index`, but let ranks that have devices to spare `find` the usable ones.
+
+    With `must_search` they search even where they need every device.
+    """
+    seat = _checked_seat(backend, visible, os.environ)
+    if seat is None:
         return None
-    rank_variable, size_variable = names
-    if not environ[rank_variable].strip().isdecimal():
-        raise ValueError(
-            f"{rank_variable}={environ[rank_variable]!r} is not a rank. Unset it or give 0, 1, ..."
+    if seat.peers is None or seat.may_share or (seat.peers == visible and not must_search):
+        return seat.position
+    if searching_rank() or seat.peers == 1:
+        return find(seat.peers)[seat.position]
+    # MPI's ranks are rivals in a search, and only on CUDA does a lease keep rivals apart.
+    return find(1)[0] if backend == "cuda" else seat.position
+
+
+def _checked_seat(backend: str, visible: int, environ: Mapping[str, str]) -> Seat | None:
+    rank = current_rank(environ) if visible else None
+    if rank is None or (rank.local_size == 1 and not rank.local_rank):
+        return None
+    seat = seat_of(rank, visible, environ)
+    if seat is None:
+        return None
+    if seat.may_share:
+        warn(
+            f"Under this step's GPU binding, task {rank.local_rank} may share {backend}:{seat.position} with "
+            "another. To give each task its own, ask Slurm for --gpus-per-task, without --gpu-bind."
         )
-    rank = int(environ[rank_variable])
-    if rank_variable == "SLURM_LOCALID":
-        if not rank and size_variable not in environ:
-            return None  # A batch script has the variable, and is no task of a step.
-        bindings = (environ.get(name, "").strip().lower() for name in _SLURM_BINDING)
-        if visible == 1 and any(binding and not binding.endswith("none") for binding in bindings):
-            return 0  # Slurm gave each task its own GPU, and SLURM_LOCALID keeps counting.
-    # Slurm writes "4(x2)" for even nodes. Rank 0 proves nothing by the size: see --virtual-local-rank.
-    size = re.fullmatch(r"(\d+)(\(x\d+\))?", environ.get(size_variable, "").strip())
-    ranks = max(rank + 1, int(size[1]) if size and (rank or visible > 1) else 0)
-    if ranks > visible:
+    elif (ranks := max(seat.position + 1, seat.peers or 0)) > visible:
         raise RuntimeError(
-            f"{ranks} ranks on this node would share {plural(visible, f'{backend} device')} "
-            f"({rank_variable}={rank}). Start at most {visible} per node, or make more devices visible."
+            f"{ranks} ranks on this node would share {plural(visible, f'{backend} device')} (this is local "
+            f"rank {rank.local_rank}, by {rank.launcher.value}). Start at most {visible} per node, or make "
+            "more devices visible. Where each rank sees only a device of its own, set LOCAL_RANK=0."
         )
-    return rank if rank or size is None or int(size[1]) > 1 else None
+    return seat

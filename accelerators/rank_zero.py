@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import logging
-import os
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+from ..utilities.launchers import current_rank
 
 
 def inform_on_rank_zero(message: str) -> None:
-    # Lightning sets this rank for itself. Without Lightning, nobody has.
-    if not hasattr(rank_zero_only, "rank"):
-        rank = next(filter(str.isdecimal, (os.environ.get(name, "") for name in _RANK_VARIABLES)), "0")
-        rank_zero_only.rank = int(rank)  # type: ignore[attr-defined]
-    # A warning, because logging drops anything milder until it is configured.
-    rank_zero_only(logging.getLogger("anydevice").warning)(message)
+    # Lightning knows the ranks that it spawned, but takes all of MPI's for rank 0.
+    if not getattr(rank_zero_only, "rank", 0) and _is_first_by_launcher():
+        logging.getLogger("anydevice").warning(message)  # Logging drops anything milder until configured.
+
+
+def _is_first_by_launcher() -> bool:
+    try:
+        rank = current_rank()
+    except ValueError:  # Whoever needs the rank reports that.
+        return True
+    return not (rank and (rank.global_rank or rank.local_rank))

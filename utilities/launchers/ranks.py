@@ -1,0 +1,142 @@
+"""Which launcher started this process, and as which rank."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from enum import Enum
+from typing import NamedTuple
+
+from ..system.ancestry import lineage
+from .slurm_notation import tasks_on_node
+
+_SPECIAL_STEPS = 0xFFFFFFF0  # From here on, Slurm's step ids mean a batch script or salloc's shell.
+
+
+class Launcher(Enum):
+    TORCHRUN = "torchrun"  # Also under accelerate and `fabric run`.
+    PLAIN = "LOCAL_RANK"  # Whoever else sets torch's variables: Lightning, DeepSpeed, a script.
+    MPI = "MPI"
+    SLURM = "Slurm"
+
+
+class Rank(NamedTuple):
+    """A process's position in its job. What the launcher does not tell is None."""
+
+    launcher: Launcher
+    local_rank: int | None
+    local_size: int | None
+    global_rank: int | None
+    world_size: int | None
+
+
+class _Variables(NamedTuple):
+    local_rank: str
+    local_size: str
+    global_rank: str
+    world_size: str
+    job: str = ""  # Differs from one launch to the next.
+
+
+_TORCH = _Variables("LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "TORCHELASTIC_ERROR_FILE")
+_SLURM = _Variables("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_RANKS = ("LOCAL_RANK", "LOCAL_SIZE", "RANK", "SIZE")
+_MPI = (
+    _Variables._make([*(f"OMPI_COMM_WORLD_{name}" for name in _RANKS), "PMIX_NAMESPACE"]),
+    _Variables._make([*(f"MV2_COMM_WORLD_{name}" for name in _RANKS), ""]),  # MVAPICH's mpirun_rsh
+    _Variables("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
+    _Variables("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "PMI_SIZE", "PALS_APID"),  # Cray
+)
+
+
+def current_rank(environ: Mapping[str, str] = os.environ) -> Rank | None:
+    """Return the position that the innermost launcher gave this process, or None if there is none.
+
+    A job may have one rank. Raises `ValueError` if a local rank is not a number.
+    """
+    ranks = {names: rank for names in (_TORCH, *_MPI, _SLURM) if (rank := _read(names, environ))}
+    order = _innermost_first(list(ranks), environ)
+    inner = ranks[order[0]] if order else None
+    if inner and inner.launcher is Launcher.PLAIN and len(order) > 1:
+        return _as_restated(inner, ranks[order[1]])
+    # Kubeflow, and scripts that spawn their own ranks, give no local rank.
+    bare = Rank(Launcher.PLAIN, None, None, number(environ, "RANK"), number(environ, "WORLD_SIZE"))
+    if bare.global_rank is not None and _TORCH not in ranks and (not inner or inner.world_size == 1):
+        return bare
+    return inner
+
+
+def launch_name(rank: Rank, environ: Mapping[str, str]) -> str | None:
+    """Return what is the same for all ranks of a Slurm step or an MPI job, and differs for the next."""
+    names = next((names for names in _MPI if names.local_rank in environ), None)
+    if names and rank.launcher is not Launcher.SLURM:
+        if names.job in environ:
+            return environ[names.job]
+        if rank.local_size == rank.world_size:  # MPICH names no job, but one process starts all ranks.
+            return next((str(pid) for pid, theirs in lineage() if not _agree(names, theirs, environ)), None)
+    if "SLURM_STEP_ID" in environ:
+        return f"{environ.get('SLURM_JOB_ID')}.{environ['SLURM_STEP_ID']}"
+    return None
+
+
+def number(environ: Mapping[str, str], name: str) -> int | None:
+    text = environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _read(names: _Variables, environ: Mapping[str, str]) -> Rank | None:
+    if environ.get(names.local_rank, "").strip() in ("", "-1"):  # Many scripts write -1 for "no rank".
+        return None
+    local_rank, local_size, global_rank, world_size = (number(environ, name) for name in names[:4])
+    if local_rank is None:
+        given = environ[names.local_rank]
+        raise ValueError(f"{names.local_rank}={given!r:.60} is not a rank. Unset it or give 0, 1, ...")
+    if names is _SLURM:
+        return _slurm_task(local_rank, environ)
+    if names is not _TORCH:
+        return Rank(Launcher.MPI, local_rank, local_size, global_rank, world_size)
+    if global_rank is None and number(environ, "NODE_RANK") == 0:  # Lightning sets no RANK.
+        global_rank = local_rank
+    launcher = Launcher.TORCHRUN if "TORCHELASTIC_RUN_ID" in environ else Launcher.PLAIN
+    return Rank(launcher, local_rank, local_size, global_rank, world_size)
+
+
+def _slurm_task(local_rank: int, environ: Mapping[str, str]) -> Rank | None:
+    step = number(environ, "SLURM_STEP_ID")
+    in_step = _SLURM.local_size in environ if step is None else step < _SPECIAL_STEPS
+    if not (in_step or local_rank):
+        return None  # A batch script has SLURM_LOCALID too, and is no task of a step.
+    local_size = tasks_on_node(environ.get(_SLURM.local_size, ""), number(environ, "SLURM_NODEID"))
+    world_size = number(environ, _SLURM.world_size) or number(environ, "SLURM_NTASKS")
+    return Rank(Launcher.SLURM, local_rank, local_size, number(environ, _SLURM.global_rank), world_size)
+
+
+def _innermost_first(found: list[_Variables], environ: Mapping[str, str]) -> list[_Variables]:
+    """Going up through the ancestors, the innermost launcher's variables are the first to be missing.
+
+    Where that does not decide, the usual nesting stands: torchrun in MPI in Slurm.
+    """
+    for pid, theirs in lineage() if len(found) > 1 else ():
+        newer = [names for names in found if not _agree(names, theirs, environ)]
+        if not newer and _SLURM in found and pid == number(environ, "SLURM_TASK_PID"):
+            # Slurm started the task with all of them: a rank of another job called srun. Only a plain
+            # LOCAL_RANK may be newer, since a script can set that and then exec the program.
+            is_plain = _TORCH in found and "TORCHELASTIC_RUN_ID" not in environ
+            newer = [_TORCH, _SLURM] if is_plain else [_SLURM]
+        if newer:
+            return newer + [names for names in found if names not in newer]
+    return found
+
+
+def _agree(names: _Variables, first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    return all(first.get(name) == second.get(name) for name in names if name)
+
+
+def _as_restated(plain: Rank, outer: Rank) -> Rank:
+    """Scripts copy srun's or mpirun's figures into torch's variables. The original tells more."""
+    is_copy = plain.world_size is None or plain[3:] == outer[3:]
+    if not is_copy or outer.world_size == 1:
+        return plain
+    if plain.local_rank == outer.local_rank:
+        return outer
+    return plain._replace(global_rank=outer.global_rank, world_size=outer.world_size)

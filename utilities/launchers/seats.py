@@ -1,0 +1,101 @@
+"""Which of the devices that a rank sees is its own, and how many other ranks see the same."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..system.ancestry import sibling_environments
+from .ranks import Launcher, Rank, number
+from .slurm_notation import Binding, listed_gpus, parse_binding
+
+_OWN_VARIABLE = "ANYDEVICE_OWN_DEVICES"
+
+
+class Seat(NamedTuple):
+    position: int  # Among the visible devices. It is past the last if there are too few.
+    peers: int | None  # The ranks of this node that see the same devices, this one included.
+    may_share: bool = False  # Slurm's binding puts another task on that device, or might.
+
+
+def seat_of(rank: Rank, visible: int, environ: Mapping[str, str] = os.environ) -> Seat | None:
+    """Return None if the launcher gave no local rank."""
+    if rank.local_rank is None:
+        return None
+    if environ.get(_OWN_VARIABLE) == _label(rank):
+        return Seat(0, 1)
+    binding = _binding(visible, environ) if rank.launcher is Launcher.SLURM else None
+    if binding and rank.local_size != 1:
+        return _bound_seat(binding, rank.local_rank, rank.local_size, visible, environ)
+    if visible == 1 and not rank.local_rank:
+        # Under torchrun --virtual-local-rank, every rank looks like this. Otherwise rank 1 will object.
+        return Seat(0, 1)
+    return Seat(rank.local_rank, rank.local_size)
+
+
+def as_own_devices(rank: Rank) -> dict[str, str]:
+    """Return the variable that tells a rank's program that no other rank sees its devices."""
+    return {_OWN_VARIABLE: _label(rank)}
+
+
+def _label(rank: Rank) -> str:
+    """The ranks of a launcher that this rank starts inherit the variable, and must not match."""
+    return f"{rank.launcher.value} {rank.global_rank} {rank.local_rank}"
+
+
+def _binding(visible: int, environ: Mapping[str, str]) -> Binding | None:
+    if 1 < visible == number(environ, "SLURM_GPUS_ON_NODE") and "SLURMD_TRES_BIND" not in environ:
+        return None  # The options of an outer allocation, which this step does not follow.
+    # The first is what the node applied. The others repeat options, and not under every Slurm.
+    for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"):
+        if environ.get(name, "").strip():
+            return parse_binding(environ[name])
+    per_task = environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2].strip()  # As in "a100:2".
+    return Binding("per_task", per_task) if per_task.isdecimal() and visible <= int(per_task) else None
+
+
+def _bound_seat(
+    binding: Binding, task: int, tasks: int | None, visible: int, environ: Mapping[str, str]
+) -> Seat:
+    on_node = number(environ, "SLURM_GPUS_ON_NODE")
+    has_enough = not (tasks and on_node) or tasks * visible <= on_node
+    if binding.kind == "per_task" and has_enough:
+        return Seat(0, 1)
+    if binding.kind == "closest" and 1 < visible == on_node:
+        return Seat(task, tasks)
+    if binding.kind in ("map_gpu", "mask_gpu"):
+        gpus = listed_gpus(binding, tasks or task + 1)
+    else:  # These depend on the cores that each task was given.
+        gpus = _gpus_of_running_tasks(tasks, environ)
+    if gpus and len(gpus[task]) == visible:
+        return _deal(gpus, task)
+    if binding == ("single", "1") and has_enough:
+        return Seat(0, 1)
+    return Seat(task % visible, None, may_share=True)
+
+
+def _gpus_of_running_tasks(tasks: int | None, environ: Mapping[str, str]) -> list[list[int]] | None:
+    """Return the GPUs of each task on this node, or None if one has ended or is out of sight."""
+    step = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+    found = {
+        number(theirs, "SLURM_LOCALID"): theirs.get("SLURM_STEP_GPUS", "").split(",")
+        for theirs in sibling_environments(number(environ, "SLURM_TASK_PID") or 0)
+        if all(theirs.get(name) == environ.get(name) for name in step)
+    }
+    gpus = [[int(gpu) for gpu in found.get(task, ()) if gpu.isdecimal()] for task in range(tasks or 0)]
+    return gpus if gpus and all(gpus) else None
+
+
+def _deal(gpus: list[list[int]], task: int) -> Seat:
+    """Give each task the least used of its GPUs, those with the least choice first."""
+    users: Counter[int] = Counter()
+    chosen = {}
+    for each in sorted(range(len(gpus)), key=lambda each: len(gpus[each])):
+        if gpus[each]:
+            chosen[each] = min(gpus[each], key=users.__getitem__)
+            users[chosen[each]] += 1
+    own = gpus[task]
+    overlaps = any(theirs != own and set(theirs) & set(own) for theirs in gpus)
+    return Seat(own.index(chosen[task]), None if overlaps else gpus.count(own), users[chosen[task]] > 1)
