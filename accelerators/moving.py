@@ -1,0 +1,65 @@
+"""The one way to move a module, which keeps its parameter objects.
+
+On CUDA, `Module.to` keeps them. On a plug-in's device it makes new ones, which unties shared weights, leaves
+an earlier optimizer with the old ones, and breaks lazy modules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+from . import torch_internals
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
+
+
+def move_module(module: nn.Module, device: torch.device, convert: Convert | None = None) -> None:
+    """Do what `module.to(device)` does on CUDA. `convert` copies one tensor, if `Tensor.to` will not do."""
+    convert = convert or (lambda tensor: tensor.to(device))
+    torch_internals.apply_to_tensors(module, keeping_parameters(module, convert))
+    if type(module).to is not nn.Module.to:  # It may note the device, as Lightning's modules do.
+        module.to(device)
+
+
+def keeping_parameters(module: nn.Module, convert: Convert) -> Convert:
+    """Return what to give `module._apply` in place of `convert`."""
+    # `_apply` calls itself for each child, so whoever intercepts it passes our own result back in.
+    return convert if isinstance(convert, _InPlace) else _InPlace(convert, module)
+
+
+class _InPlace:
+    def __init__(self, convert: Convert, module: nn.Module) -> None:
+        self._convert = convert
+        # TorchScript holds a parameter's contents, not the object, and would be left with the old ones.
+        self._scripted = {
+            id(parameter)
+            for child in module.modules()
+            if isinstance(child, torch.jit.ScriptModule)
+            for parameter in child.parameters(recurse=False)
+        }
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        moved = self._convert(tensor)
+        if moved is not tensor and _is_plain_parameter(tensor) and id(tensor) not in self._scripted:
+            with torch_internals.ignoring_tensor_subclasses():
+                if _torch_would_replace(tensor, moved):
+                    gradient = None if tensor.grad is None else self._convert(tensor.grad)
+                    with suppress(RuntimeError):  # It cannot be swapped, so torch will replace it.
+                        torch_internals.replace_contents(tensor, moved, gradient)
+        return moved
+
+
+def _is_plain_parameter(tensor: torch.Tensor) -> bool:
+    """One with its own dispatch, such as a quantized weight, is more than its contents."""
+    kind = type(tensor)
+    return issubclass(kind, nn.Parameter) and kind.__torch_dispatch__ is nn.Parameter.__torch_dispatch__
+
+
+def _torch_would_replace(parameter: torch.Tensor, moved: torch.Tensor) -> bool:
+    """To and from "meta" it does so on CUDA too, and programs expect that."""
+    ends = {parameter.device.type, moved.device.type}
+    return len(ends) == 2 and "meta" not in ends and not torch_internals.can_assign_data(parameter, moved)
