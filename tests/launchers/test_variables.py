@@ -28,7 +28,7 @@ def meeting(text):
         (f"{TASK} PMI_RANK=3 PMI_SIZE=4", (Launcher.SLURM, 1, 2, 3, 4)),  # srun --mpi=pmi2
         (f"{TASK} RANK=0 WORLD_SIZE=4", (Launcher.SLURM, 1, 2, 3, 4)),  # Exported by the batch script.
         (f"{TASK} LOCAL_RANK=1 RANK=3 WORLD_SIZE=4", (Launcher.SLURM, 1, 2, 3, 4)),
-        (f"{TASK} LOCAL_RANK=0", (Launcher.PLAIN, 0, None, 3, 4)),
+        (f"{TASK} LOCAL_RANK=0", (Launcher.SLURM, 0, None, 3, 4)),
         (f"{TASK} LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", (Launcher.PLAIN, 1, None, 1, 2)),  # Lightning
         (f"{TASK} {HYDRA}", (Launcher.MPI, 0, 2, 0, 4)),
         (f"{HYDRA} TORCHELASTIC_RUN_ID=x LOCAL_RANK=0", (Launcher.TORCHRUN, 0, None, None, None)),

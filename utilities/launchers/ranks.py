@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from ..system.ancestry import lineage
+from ..system.ancestry import arguments_of, lineage
 from .slurm_notation import tasks_on_node
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here on, Slurm's step ids mean a batch script or salloc's shell.
@@ -60,10 +60,15 @@ def current_rank(environ: Mapping[str, str] = os.environ) -> Rank | None:
     if inner and inner.launcher is Launcher.PLAIN and len(order) > 1:
         return _as_restated(inner, ranks[order[1]])
     # Kubeflow, and scripts that spawn their own ranks, give no local rank.
-    bare = Rank(Launcher.PLAIN, None, None, number(environ, "RANK"), number(environ, "WORLD_SIZE"))
-    if bare.global_rank is not None and _TORCH not in ranks and (not inner or inner.world_size == 1):
-        return bare
-    return inner
+    bare = Rank(Launcher.PLAIN, None, *(number(environ, name) for name in _TORCH[1:4]))
+    is_given = _TORCH not in ranks and (bare.global_rank, bare.local_size) != (None, None)
+    return bare if is_given and (not inner or inner.world_size == 1) else inner
+
+
+def is_sole_slurm_task(environ: Mapping[str, str] = os.environ) -> bool:
+    """Say whether this is in a Slurm job that started no other task beside it, as with a batch script."""
+    task = _slurm_task(number(environ, _SLURM.local_rank) or 0, environ)
+    return "SLURM_JOB_ID" in environ and (task is None or task.world_size == 1)
 
 
 def launch_name(rank: Rank, environ: Mapping[str, str]) -> str | None:
@@ -106,9 +111,20 @@ def _slurm_task(local_rank: int, environ: Mapping[str, str]) -> Rank | None:
     in_step = _SLURM.local_size in environ if step is None else step < _SPECIAL_STEPS
     if not (in_step or local_rank):
         return None  # A batch script has SLURM_LOCALID too, and is no task of a step.
+    if not local_rank and _is_typed_in_sruns_shell(environ):
+        return None
     local_size = tasks_on_node(environ.get(_SLURM.local_size, ""), number(environ, "SLURM_NODEID"))
     world_size = number(environ, _SLURM.world_size) or number(environ, "SLURM_NTASKS")
     return Rank(Launcher.SLURM, local_rank, local_size, number(environ, _SLURM.global_rank), world_size)
+
+
+def _is_typed_in_sruns_shell(environ: Mapping[str, str]) -> bool:
+    """People ask for four cores with `srun -n 4 --pty bash`. No other task runs what they type there."""
+    task = number(environ, "SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in environ or task in (None, os.getpid()):
+        return False
+    arguments = arguments_of(task or 0)
+    return bool(arguments) and all(argument.startswith("-") for argument in arguments[1:])
 
 
 def _innermost_first(found: list[_Variables], environ: Mapping[str, str]) -> list[_Variables]:
@@ -139,4 +155,4 @@ def _as_restated(plain: Rank, outer: Rank) -> Rank:
         return plain
     if plain.local_rank == outer.local_rank:
         return outer
-    return plain._replace(global_rank=outer.global_rank, world_size=outer.world_size)
+    return outer._replace(local_rank=plain.local_rank, local_size=None)  # The script deals the devices.

@@ -1,4 +1,4 @@
-"""The environments that this process's relatives were started with, which show who launched it."""
+"""How this process's relatives were started, which shows who launched it."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ def sibling_environments(pid: int) -> list[dict[str, str]]:
     status = status_of(pid)
     listed = read_text(f"/proc/{status.parent}/task/{status.parent}/children") if status else ""
     return [_first_environment(int(sibling)) for sibling in listed.split()]
+
+
+def arguments_of(pid: int) -> list[str]:
+    """Return a process's command line, which is empty if it has ended."""
+    return read_text(f"/proc/{pid}/cmdline").split("\0")[:-1]
 
 
 def _first_environment(pid: int) -> dict[str, str]:
