@@ -1,6 +1,7 @@
-"""Check the fixture against the running torch: python selfcheck.py
+"""Check the fixture against the running torch: python selfcheck.py [SCENARIO...]
 
-Installing the device is permanent, so each scenario runs in a process of its own.
+Installing the device is permanent, so each scenario runs in a fork of its own. What the DirectML
+stand-in has in common with the real package is checked by parity.py.
 """
 
 from __future__ import annotations
@@ -9,12 +10,13 @@ import copy
 import ctypes
 import io
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -87,6 +89,8 @@ def check_layers() -> None:
         for expected, found in zip(on_cpu.parameters(), on_device.parameters(), strict=True):
             assert found.grad is not None and found.grad.device == FIRST
             torch.testing.assert_close(found.grad.cpu(), expected.grad, rtol=1e-3, atol=1e-4)
+        for expected, found in zip(on_cpu.buffers(), on_device.buffers(), strict=True):
+            torch.testing.assert_close(found.cpu(), expected)
 
 
 def check_device_rules() -> None:
@@ -98,8 +102,6 @@ def check_device_rules() -> None:
             torch.cat([ones, other])
     with raises(TypeError):
         ones.numpy()
-    with raises(RuntimeError, "invalid device ordinal"):
-        torch.ones(2, device="privateuseone:2")
     assert (torch.tensor(1.0) + ones).device == FIRST
     assert torch.where(torch.tensor(True), ones, 0.0).device == FIRST
     assert ones[torch.tensor([1])].tolist() == [1]
@@ -108,14 +110,14 @@ def check_device_rules() -> None:
     assert ones.tolist() == [2, 1], "a view must alias its base"
 
 
-def check_float64() -> None:
+def check_float64(message: str) -> None:
     assert torch.ones(2, device=FIRST).double().sum().item() == 2
-    with raises(RuntimeError, "float64"):
+    with raises(RuntimeError, message):
         torch.ones(2, dtype=torch.float64, device=SECOND)
     hostdevice.set_float64(False, FIRST)
-    with raises(RuntimeError, "float64"):
+    with raises(RuntimeError, message):
         torch.ones(2, dtype=torch.float64).to(FIRST)
-    with raises(RuntimeError, "float64"):
+    with raises(RuntimeError, message):
         torch.ones(2, device=FIRST).double()
     hostdevice.set_float64(True, FIRST)
     assert torch.ones(2, dtype=torch.float64).to(FIRST).dtype == torch.float64
@@ -143,9 +145,6 @@ def check_memory(error: type[Exception], message: str) -> None:
         allocate(201, FIRST)
     with raises(error, message):
         kept.clone()
-    with raises(error, message):
-        kept.resize_(5000)
-    assert kept.shape == (1000,)
     allocate(5000, SECOND)
     del kept
     assert hostdevice.memory_allocated(FIRST) == 0
@@ -221,9 +220,15 @@ def plain_device() -> None:
     check_training()
     check_layers()
     check_device_rules()
-    check_float64()
+    check_float64("does not support float64")
     check_generator("privateuseone")
 
+    with raises(RuntimeError, "invalid device ordinal"):
+        torch.ones(2, device="privateuseone:2")
+    grown = torch.ones(2, device=FIRST).resize_(5)
+    with raises(torch.cuda.OutOfMemoryError):
+        grown.resize_(8 * GIB)
+    assert (grown.shape, grown[:2].tolist()) == ((5,), [1, 1])
     with torch.get_device_module("privateuseone").device(1):
         assert torch.ones(1, device="privateuseone").device == SECOND
     assert torch.ones(1, device="privateuseone").device == FIRST
@@ -233,7 +238,6 @@ def plain_device() -> None:
     loaded = torch.load(saved, weights_only=True)
     assert (loaded.device, loaded.tolist()) == (SECOND, [1, 1])
     with raises(RuntimeError, "already taken"):
-        sys.path.insert(0, str(HERE / "standins"))
         import torch_directml  # noqa: F401
 
 
@@ -241,16 +245,9 @@ def directml() -> None:
     import torch_directml as dml
 
     assert Path(dml.__file__).parent == HERE / "standins", "the real package was imported"
-    assert (dml.is_available(), dml.device_count(), dml.default_device()) == (True, 2, 0)
-    assert (dml.device(), dml.device(1)) == (FIRST, SECOND)
+    assert (dml.is_available(), dml.device_count(), dml.device(1)) == (True, 2, SECOND)
     assert dml.device_name(0) == "Simulated Discrete GPU\0"
-    assert dml.device_name(2) == dml.device_name(-1) == ""
     assert (dml.has_float64_support(), dml.has_float64_support(1)) == (True, False)
-    for bad_index in (2, -1):
-        with raises(Exception):
-            dml.device(bad_index)
-    with raises(TypeError):  # This is what breaks torch.load onto the device.
-        dml.device(FIRST)
 
     assert dml.gpu_memory() == []
     check_memory(RuntimeError, "Could not allocate tensor with")
@@ -263,28 +260,18 @@ def directml() -> None:
     dml.disable_tiled_resources(True)
     assert dml.gpu_memory() == []
 
-    module = torch.get_device_module("privateuseone")
-    assert module is dml.PrivateUse1Module
-    assert module.get_amp_supported_dtype() == [torch.float16]
-    for name in ("synchronize", "empty_cache", "current_device", "set_device", "get_rng_state"):
-        assert not hasattr(module, name) and not hasattr(dml, name)
-    assert not hasattr(torch.Tensor, "privateuseone")
-    with raises(RuntimeError, "no streams"):
-        torch.Stream(FIRST)
-    with raises(RuntimeError, "no events"):
-        torch.Event(FIRST).record()
-    with raises(RuntimeError, "pinned"):
-        torch.empty(1, device=FIRST, pin_memory=True)
-
     check_training()
     check_layers()
     check_device_rules()
-    check_float64()
+    check_float64("does not support Double (Float64)")
     check_generator("cpu")
 
 
 def custom_adapters() -> None:
-    # DXCore comes first, to show that LD_LIBRARY_PATH alone finds it.
+    os.environ.update(hostdevice.environment(CUSTOM_ADAPTERS))
+    # Only a new process reads LD_LIBRARY_PATH.
+    subprocess.run([sys.executable, "-c", "import ctypes; ctypes.CDLL('libdxcore.so')"], check=True)
+    ctypes.CDLL(str(hostdevice.build_dxcore()))
     assert read_bytes(list_adapters(sort=False)[0], DESCRIPTION) == b"Built-in\0"
     adapters = list_adapters(sort=True)
     card_a, _, built_in, _ = adapters
@@ -308,13 +295,8 @@ def custom_adapters() -> None:
     assert read_budget_and_usage(card_a) == [12 * GIB, 0]
 
 
-def one_visible_adapter() -> None:
-    import torch_directml as dml
-
-    assert (dml.device_count(), dml.device_name(0)) == (1, "Simulated Integrated GPU\0")
-
-
 def no_adapter() -> None:
+    os.environ.update(hostdevice.environment([]))
     import torch_directml as dml
 
     assert (dml.is_available(), dml.device_count(), dml.default_device()) == (False, 0, 0)
@@ -345,7 +327,7 @@ def concurrent_first_build() -> None:
 def launcher() -> None:
     source = (
         "import sys, torch\n"
-        "print(__name__, sys.argv[1:], torch.ones(1, device='privateuseone').device,\n"
+        "print(__name__, sys.argv[1:], torch.ones(1, device='privateuseone:0').device,\n"
         "      'torch_directml' in sys.modules)\n"
         "sys.exit(7)\n"
     )
@@ -359,27 +341,30 @@ def launcher() -> None:
             assert result.returncode == 7
 
 
-def main() -> None:
+SCENARIOS = [
+    plain_device,
+    directml,
+    custom_adapters,
+    no_adapter,
+    bad_configuration,
+    concurrent_first_build,
+    launcher,
+]
+
+
+def main(names: list[str]) -> None:
     if not __debug__:
         sys.exit("the checks are assertions; run without -O")
     for variable in (hostdevice.ADAPTERS_VARIABLE, "DML_VISIBLE_DEVICES"):
         os.environ.pop(variable, None)
-    scenarios: list[tuple[Callable[[], None], dict[str, str]]] = [
-        (plain_device, {}),
-        (directml, {"PYTHONPATH": str(HERE / "standins")}),
-        (custom_adapters, hostdevice.environment(CUSTOM_ADAPTERS)),
-        (one_visible_adapter, {**hostdevice.environment(), "DML_VISIBLE_DEVICES": "1,0"}),
-        (no_adapter, hostdevice.environment([])),
-        (bad_configuration, {}),
-        (concurrent_first_build, {}),
-        (launcher, {}),
-    ]
+    sys.path.insert(0, str(HERE / "standins"))
     failed = []
-    for scenario, variables in scenarios:
-        command = [sys.executable, __file__, scenario.__name__]
-        result = subprocess.run(command, env={**os.environ, **variables}, check=False)
-        print("FAILED" if result.returncode else "ok", scenario.__name__, flush=True)
-        if result.returncode:
+    for scenario in [globals()[name] for name in names] or SCENARIOS:
+        child = multiprocessing.get_context("fork").Process(target=scenario)
+        child.start()
+        child.join()
+        print("FAILED" if child.exitcode else "ok", scenario.__name__, flush=True)
+        if child.exitcode:
             failed.append(scenario.__name__)
     if failed:
         sys.exit(f"failed on torch {torch.__version__}: {', '.join(failed)}")
@@ -387,7 +372,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        globals()[sys.argv[1]]()
-    else:
-        main()
+    main(sys.argv[1:])

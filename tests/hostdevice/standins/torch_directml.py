@@ -28,13 +28,12 @@ def _load_hostdevice() -> Any:
 
 
 def _visible(positions: list[int]) -> list[int]:
-    """Apply DML_VISIBLE_DEVICES: only entries that a comma follows count, the last one first."""
+    """Apply DML_VISIBLE_DEVICES as on Windows: only entries that a comma follows count, in order."""
     entries = os.environ.get("DML_VISIBLE_DEVICES", "").split(",")[:-1]
-    if not entries:
+    if not any(entries):
         return positions
-    by_entry = {str(index): position for index, position in enumerate(positions)}
-    chosen = [by_entry[entry] for entry in dict.fromkeys(entries) if entry in by_entry]
-    return chosen[::-1]
+    indices = dict.fromkeys(int(entry) for entry in entries if entry.strip().isdigit())
+    return [positions[index] for index in indices if index < len(positions)]
 
 
 _hostdevice = _load_hostdevice()
@@ -175,8 +174,9 @@ class PrivateUse1Module:
 
 
 def _storage_to_device(self: Any, dev: int | None = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-    storage = torch.empty(self.nbytes(), dtype=torch.uint8, device=device(dev)).untyped_storage()
-    return storage.copy_(self)
+    """Check the index, and return a copy that is still on the CPU: the device has no storages."""
+    device(dev)
+    return self.clone()
 
 
 _hostdevice._register(PrivateUse1Module, _positions, directml=True)
