@@ -41,7 +41,7 @@ def check_adapters_are_described_by_clean_names_and_real_sizes():
 
 
 def check_the_discrete_adapter_wins_when_a_mask_puts_it_second():
-    accelerator = directml(DML_VISIBLE_DEVICES="0,1,")
+    accelerator = directml(DML_VISIBLE_DEVICES="1,0,")
     assert accelerator.properties(0).integrated
     assert accelerator.device().index == 1 and accelerator.find_usable_devices(1) == [1]
     assert accelerator.properties().total_memory == 8 * GIB
