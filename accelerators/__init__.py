@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .accelerator import Accelerator
     from .cpu import CPUAccelerator
     from .cuda import CUDAAccelerator
-    from .descriptions import DeviceMemory, DeviceProperties
+    from .descriptions import DeviceMemory, DeviceProperties, Problem
     from .directml import DirectMLAccelerator
     from .mps import MPSAccelerator
     from .native import NativeAccelerator
@@ -33,6 +33,7 @@ else:
             "DirectMLAccelerator": ".directml",
             "MPSAccelerator": ".mps",
             "NativeAccelerator": ".native",
+            "Problem": ".descriptions",
             "XPUAccelerator": ".xpu",
             "find_usable_cuda_devices": "..utilities.api",
             "get_accelerator": ".registry",
@@ -54,6 +55,7 @@ __all__ = [
     "DirectMLAccelerator",
     "MPSAccelerator",
     "NativeAccelerator",
+    "Problem",
     "XPUAccelerator",
     "find_usable_cuda_devices",
     "get_accelerator",

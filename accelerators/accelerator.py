@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from ..utilities.device_parser import parse_indices, whole_number
 from ..utilities.exceptions import AcceleratorUnavailableError
 from ..utilities.units import plural
+from . import torch_internals
+from .amp import dtypes
+from .amp.dtypes import Context, Precision
 from .descriptions import DeviceMemory, DeviceProperties
-from .device_names import ALIASES, CHOICES, split_device
+from .device_names import ALIASES, BUILT_IN_NAMES, CHOICES, split_device
 from .lazy_torch import torch
 from .search import find_by_free_memory
+from .subclasses import InferredDeviceType, overrides
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+    from .options import SearchOptions
 
 Device: TypeAlias = "torch.device | str | int | None"
+
+_Value = TypeVar("_Value")
+
+_serials = map(str, itertools.count())
+_by_serial: weakref.WeakValueDictionary[str, Accelerator] = weakref.WeakValueDictionary()
 
 
 class Accelerator(ABC):
@@ -30,40 +46,54 @@ class Accelerator(ABC):
     numbers. One that has such a module derives from `NativeAccelerator`.
     """
 
-    device_type: ClassVar[str]
+    device_type: ClassVar[str] = InferredDeviceType()  # type: ignore[assignment]
     distributed_backend: str = "gloo"
+    out_of_memory_phrases: ClassVar[tuple[str, ...]] = ()  # Besides those that all backends share.
 
-    # The current index belongs to the backend and the thread, as it does in torch.cuda.
-    _current = threading.local()
+    _registered_name: ClassVar[str]
+    _current = threading.local()  # The current index belongs to the backend and the thread, as in torch.cuda.
+    _given_index: int | None = None  # By the user.
+    _default_index: int | None = None  # That one, or the one that `select_device` chose.
+    _selected: dict[threading.Thread, int | None]
+    _serial: str
+    _devices: dict[object, torch.device]  # By every spelling that holds an index.
+    _without_index: set[object]  # Spellings of the default device.
+    _autocast_dtypes: dict[object, torch.dtype]  # By request and index.
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # Here, since a subclass written for Lightning does not call our `__init__`.
+        self = super().__new__(cls)
+        self._devices, self._without_index, self._autocast_dtypes, self._selected = {}, set(), {}, {}
+        self._serial = next(_serials)
+        _by_serial[self._serial] = self
+        return self
 
     def __init__(self, index: int | None = None) -> None:
         """`index` fixes the default device. Without it, that is the current one."""
-        self._default_index: int | None = None
-        self._devices: dict[object, torch.device] = {}  # By every spelling that holds an index.
-        self._without_index: set[object] = set()  # Spellings of the default device.
-        self._autocast_dtypes: dict[object, torch.dtype] = {}  # By index (None: any) or by dtype.
         if index is not None:
-            self._default_index = self._index(index)
+            self._given_index = self._default_index = self._index(index)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'' if self._default_index is None else self._default_index})"
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process has checked no device and prepared no autocast, whatever this one has done.
-        state = {name: value for name, value in vars(self).items() if name != "_module"}
-        return state | {"_devices": {}, "_autocast_dtypes": {}}
+        own = ("_module", "_serial", "_selected", "_devices", "_without_index", "_autocast_dtypes")
+        return {name: value for name, value in vars(self).items() if name not in own}
 
     # The backend. These are callable on the class, and none of them starts a device.
 
     @classmethod
     def name(cls) -> str:
         """Return the name under which the backend is registered."""
-        return cls.device_type
+        return vars(cls).get("_registered_name") or cls.device_type
 
     @classmethod
-    @abstractmethod
     def unavailable_reason(cls) -> str | None:
-        """Return None if the backend can run here, else the cause and the remedy."""
+        """Return None if the backend can run here, else the cause and the remedy, perhaps as a `Problem`."""
+        if cls.is_available() if overrides(cls, "is_available") else cls.auto_device_count():
+            return None
+        return f"{cls.__name__} finds no device. Check the driver and any visibility mask."
 
     @classmethod
     @abstractmethod
@@ -88,20 +118,29 @@ class Accelerator(ABC):
         accelerator_registry.register(cls.name(), cls, description=cls.__name__)
 
     @classmethod
-    def _suits_auto(cls) -> bool:
-        """Say whether "auto" should pick this backend. Warn here about devices that are broken."""
-        return cls.is_available()
+    def suits_auto(cls) -> bool:
+        """Say whether "auto" may pick this backend if it is available. A plug-in opts in here."""
+        return cls.name() in BUILT_IN_NAMES
 
     # Choosing a device
 
-    def find_usable_devices(self, num_devices: int = -1, **options: Any) -> list[int]:
+    def select_device(self, **options: Unpack[SearchOptions]) -> torch.device:
+        """Choose this process's device, and make it current and the default.
+
+        It is the index given to `get_accelerator`, else this rank's, else the best usable one.
+        """
+        from .selection import select_device
+
+        return select_device(self, options)
+
+    def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
         """Return the indices of devices to use. The options are `find_usable_cuda_devices`'s."""
-        return find_by_free_memory(self, self._by_preference(), num_devices, **options)
+        return find_by_free_memory(self, list(range(self.auto_device_count())), num_devices, **options)
 
     def device(self, index: Device = None) -> torch.device:
         """Return a device of this backend, without starting it."""
         if index is None and (index := self._default_index) is None:
-            index = self._current_index()
+            index = self.current_index()
         kind = type(index)  # Exactly, since True and 1.0 would find the entry for 1.
         if kind is int or kind is torch.device or kind is str:
             if known := self._devices.get(index):
@@ -109,7 +148,7 @@ class Accelerator(ABC):
             if index in self._without_index:
                 return self.device()
         number = self._index(index)
-        device = self._devices[number] = self._devices.get(number) or self._new_device(number)
+        device = self._devices[number] = self._devices.get(number) or self.make_device(number)
         if kind is torch.device or kind is str:
             if split_device(index)[1] is None:
                 self._without_index.add(index)
@@ -118,17 +157,17 @@ class Accelerator(ABC):
         return device
 
     def current_device(self) -> torch.device:
-        return self.device(self._current_index())
+        return self.device(self.current_index())
 
     @contextmanager
     def use_device(self, device: Device) -> Iterator[torch.device]:
         """Make a device current in this thread, and then the one that was current before."""
-        target, previous = self.device(device), self._current_index()
-        self._set_current_index(target.index or 0)
+        target, previous = self.device(device), self.current_index()
+        self.set_current_index(target.index or 0)
         try:
             yield target
         finally:
-            self._set_current_index(previous)
+            self.set_current_index(previous)
 
     def local_device(self) -> torch.device:
         """Return this rank's device, or the default one outside a distributed job."""
@@ -142,20 +181,58 @@ class Accelerator(ABC):
 
     def setup_device(self, device: torch.device) -> None:
         """Make a device current. Raises `ValueError` for one of another kind."""
-        self._set_current_index(self.device(device).index or 0)
+        self.set_current_index(self.device(device).index or 0)
 
     def teardown(self) -> None:
         """Give back what the backend has cached."""
         self._empty_caches()
 
+    # Models and data
+
+    def to(self, value: _Value, device: Device = None) -> _Value:
+        """Move a tensor, a module, an optimizer's state, or any nesting of them. Other things are left alone.
+
+        A module keeps its parameter objects. If the move fails, everything is back where it was.
+        """
+        from .transfer import transfer
+
+        moved: _Value = transfer(self, value, self.device(device))
+        return moved
+
+    def save(self, value: Any, path: str | os.PathLike[str]) -> None:
+        """Write what plain `torch.load` opens on any machine. A failure leaves the old file whole."""
+        from .saving import save
+
+        save(value, path)
+
+    def distribute(self, model: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
+        """Among several ranks, start the process group if need be and wrap the model. Else return it."""
+        from .distributed import distribute
+
+        return distribute(self, model, ddp_options)
+
+    def compile(self, model: _Value, **options: Any) -> _Value:
+        """Return `torch.compile(model)` where that can work, else the model, with one warning."""
+        from .compiling import compile_where_possible
+
+        compiled: _Value = compile_where_possible(self, model, options)
+        return compiled
+
     # One device
 
-    @abstractmethod
-    def properties(self, device: Device = None) -> DeviceProperties: ...
+    def properties(self, device: Device = None) -> DeviceProperties:
+        self.device(device)
+        return DeviceProperties()
 
-    @abstractmethod
     def synchronize(self, device: Device = None) -> None:
-        """Wait for the device's work. A device that was never used is not started."""
+        """Wait for the device's work. By default that reads one element back, which starts the device."""
+        torch.zeros(1, device=self.device(device)).item()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """Say whether an error means that the device or the host ran out of memory."""
+        from .memory_errors import is_out_of_memory
+
+        return is_out_of_memory(error, self.out_of_memory_phrases)
 
     def memory(self, device: Device = None) -> DeviceMemory:
         return DeviceMemory(total=self.properties(device).total_memory)
@@ -188,52 +265,52 @@ class Accelerator(ABC):
 
     def generator(self, seed: int | None = None, device: Device = None) -> torch.Generator:
         """Return a new generator that random operations on the device accept."""
-        generator = self._new_generator(self.device(device))
+        target, generator = self.device(device), torch.Generator()
+        with suppress(RuntimeError):  # A device that has no generators draws from the CPU's.
+            generator = torch.Generator(target)
         return generator if seed is None else generator.manual_seed(int(seed))
 
     # Precision
 
-    def autocast(self, dtype: torch.dtype | None = None) -> AbstractContextManager[Any]:
-        """Run in mixed precision: by default bfloat16 where it is native, else float16."""
-        dtype = self._autocast_dtype(dtype)
-        if dtype is torch.float32:
+    def autocast_dtype(self, dtype: Precision = None) -> torch.dtype:
+        """Return what `autocast(dtype)` casts to. float32 means no casting."""
+        return dtypes.choose(self, dtype)
+
+    def autocast(self, dtype: Precision = None) -> Context:
+        """Run in mixed precision: by default bfloat16 where it is native, else float16.
+
+        "fastest" is the same, except that a CPU without native bfloat16 stays in float32.
+        """
+        chosen = _prepared_dtype(self._serial, dtype)
+        if chosen is torch.float32:
             return torch.autocast(self.device_type, enabled=False)
-        return torch.autocast(self.device_type, dtype=dtype)
+        return torch.autocast(self.device_type, dtype=chosen)
 
-    def grad_scaler(self, dtype: torch.dtype | None = None) -> torch.amp.GradScaler:
+    def grad_scaler(self, dtype: Precision = None) -> torch.amp.GradScaler:
         """Return the scaler that goes with `autocast(dtype)`. It is active only for float16."""
-        enabled = self._autocast_dtype(dtype) is torch.float16
-        if not enabled or self._runs_torch_scaler():
-            return torch.amp.GradScaler(self.device_type, enabled=enabled)
-        from .scaler import PortableGradScaler
+        from .amp.scaler import GradScaler, PortableGradScaler
 
-        return PortableGradScaler(self.device_type)
+        if _prepared_dtype(self._serial, dtype) is not torch.float16:
+            return torch.amp.GradScaler(self.device_type, enabled=False)
+        return (GradScaler if self.runs_torch_scaler() else PortableGradScaler)(self.device_type)
 
-    def inference_mode(self) -> AbstractContextManager[Any]:
+    def inference_mode(self) -> Context:
         return torch.inference_mode()
 
-    # For backends to override or call
+    # Hooks: what a backend overrides besides the methods above
 
-    def _in_use(self) -> bool:
-        """Say whether this process may have used the backend, without starting it."""
+    def in_use(self, index: int | None = None) -> bool:
+        """Say whether this process may have used the device, or any if None. Must not start it."""
         return "torch" in sys.modules
 
-    def _empty_caches(self) -> None:
-        if self._in_use() and self.is_available():
-            for index in range(self.auto_device_count()):
-                self.empty_cache(index)
-
-    def _by_preference(self) -> list[int]:
-        """Return the index of every device, the best first."""
-        return list(range(self.auto_device_count()))
-
-    def _current_index(self) -> int:
+    def current_index(self) -> int:
         return getattr(self._current, self.device_type, 0)
 
-    def _set_current_index(self, index: int) -> None:
+    def set_current_index(self, index: int) -> None:
         setattr(self._current, self.device_type, index)
 
-    def _new_device(self, index: int) -> torch.device:
+    def make_device(self, index: int) -> torch.device:
+        """Check an index and return its device. `device` asks once for each."""
         count = self.auto_device_count()
         if not count:
             raise AcceleratorUnavailableError(f"{self.name()} is unavailable. {self.unavailable_reason()}")
@@ -244,8 +321,26 @@ class Accelerator(ABC):
             )
         return torch.device(self.device_type, index)
 
-    def _new_generator(self, device: torch.device) -> torch.Generator:
-        return torch.Generator()
+    def stored_dtype(self, dtype: torch.dtype, device: Device = None) -> torch.dtype:
+        """Return the dtype in which `to` puts such a tensor on the device, or raise `TypeError`."""
+        if dtype in (torch.float64, torch.complex128) and self.properties(device).supports_float64 is False:
+            return torch.complex64 if dtype.is_complex else torch.float32
+        return dtype
+
+    def runs_torch_scaler(self) -> bool:
+        """Say whether torch's own scaler works on the default device. It computes in float64."""
+        return bool(self.properties().supports_float64)
+
+    def compile_problem(self, backend: object = "inductor") -> str | None:
+        """Return None if `torch.compile` can work with this backend, else the cause and the remedy."""
+        from .compiling import problem_with_torch
+
+        return problem_with_torch(self.device_type, backend)
+
+    def _empty_caches(self) -> None:
+        if self.in_use() and self.is_available():
+            for index in range(self.auto_device_count()):
+                self.empty_cache(index)
 
     def _answers_to(self, kind: str) -> bool:
         return kind == self.device_type or self.name() in (kind, ALIASES.get(kind))
@@ -253,7 +348,7 @@ class Accelerator(ABC):
     def _index(self, device: Device) -> int:
         """Return the index that a `device` argument means. It may be past the last device."""
         if device is None:
-            return self._current_index() if self._default_index is None else self._default_index
+            return self.current_index() if self._default_index is None else self._default_index
         index = whole_number(device)
         if index is None:
             kind, index = split_device(device)
@@ -271,44 +366,19 @@ class Accelerator(ABC):
             raise ValueError(f"The device index {index} is negative. The first device is 0.")
         return index
 
-    def _autocast_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
-        key: object = dtype
-        if dtype is None:
-            if None not in self._autocast_dtypes:
-                key = self._current_index() if self._default_index is None else self._default_index
-        elif type(dtype) is not torch.dtype:
-            raise TypeError(f"dtype must be a torch.dtype, such as torch.float16, not {dtype!r:.60}.")
-        if known := self._autocast_dtypes.get(key):
-            return known
-        device = self.device()
-        if dtype is None:
-            dtype, key = self._default_autocast_dtype(device), None if self._agrees_on_bfloat16() else key
-        if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise ValueError(
-                f"{self.name()} cannot autocast to {dtype}. "
-                "Give torch.bfloat16, torch.float16, or torch.float32 for no casting."
-            )
-        self._prepare_autocast(dtype)
-        self._autocast_dtypes[key] = dtype
-        return dtype
 
-    def _default_autocast_dtype(self, device: torch.device) -> torch.dtype:
-        return torch.bfloat16 if self.properties(device).supports_bfloat16 else torch.float16
+@torch_internals.constant_when_compiled
+def _prepared_dtype(serial: str, request: Precision) -> torch.dtype:
+    """Return `autocast_dtype(request)`, with autocast ready for it.
 
-    def _agrees_on_bfloat16(self) -> bool:
-        """Say whether all devices are known to, which saves `autocast` asking for the current one."""
-        return False
-
-    def _prepare_autocast(self, dtype: torch.dtype) -> None:
-        """Make autocast work in this dtype, or raise. torch would only warn, and run in float32."""
-        module = getattr(torch, self.device_type, None)
-        supported = getattr(module, "get_amp_supported_dtype", lambda: [dtype])()
-        if dtype is not torch.float32 and dtype not in supported:
-            raise ValueError(f"{self.name()} cannot autocast to {dtype}. Choose among {supported}.")
-        if self.device_type == torch._C._get_privateuse1_backend_name():
-            from .autocast_kernels import register_kernels
-
-            register_kernels()
-
-    def _runs_torch_scaler(self) -> bool:
-        return bool(self.properties().supports_float64)
+    torch.compile calls this instead of tracing it, and passes only constants: hence the serial number.
+    """
+    accelerator = _by_serial[serial]
+    try:
+        return accelerator._autocast_dtypes[request, accelerator._index(None)]
+    except (KeyError, TypeError):  # The second for an unhashable request, which is refused below.
+        pass
+    dtype = accelerator.autocast_dtype(request)
+    dtypes.prepare(accelerator.device_type)
+    accelerator._autocast_dtypes[request, accelerator._index(None)] = dtype
+    return dtype

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..utilities.device_parser import MAX_DEVICES, parse_count, parse_selection
 from ..utilities.system.host import host_memory, read_text
+from . import torch_internals
 from .accelerator import Accelerator, Device
+from .amp.dtypes import Precision, named_dtype
 from .descriptions import DeviceMemory, DeviceProperties
 from .lazy_torch import torch
+from .once import warn_once
 from .search import find_by_free_memory
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .options import SearchOptions
+
+_BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}  # The last is Arm's.
 
 
 class CPUAccelerator(Accelerator):
@@ -35,7 +46,7 @@ class CPUAccelerator(Accelerator):
     def get_parallel_devices(cls, devices: Any) -> list[torch.device]:
         return [torch.device("cpu")] * cls.parse_devices(devices)
 
-    def find_usable_devices(self, num_devices: int = -1, **options: Any) -> list[int]:
+    def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
         processes = min(max(parse_count(num_devices), 1), MAX_DEVICES)
         return find_by_free_memory(self, list(range(processes)), num_devices, **options)
 
@@ -52,6 +63,7 @@ class CPUAccelerator(Accelerator):
             supports_bfloat16=True,
             supports_pinned_memory=False,
             integrated=False,
+            supports_fused_optimizer=True,
         )
 
     def memory(self, device: Device = None) -> DeviceMemory:
@@ -64,8 +76,36 @@ class CPUAccelerator(Accelerator):
         if device is not None:
             self.device(device)
 
-    def _current_index(self) -> int:
+    def autocast_dtype(self, dtype: Precision = None) -> torch.dtype:
+        if named := named_dtype(dtype):
+            return super().autocast_dtype(named)
+        if _has_native_bfloat16():
+            return torch.bfloat16
+        if dtype is not None:
+            return torch.float32
+        warn_once(
+            "This CPU only emulates bfloat16, so float32 is faster. Pass 'fastest' to autocast and "
+            "grad_scaler to use it here, or torch.bfloat16 to keep bfloat16."
+        )
+        return torch.bfloat16
+
+    def current_index(self) -> int:
         return 0
 
-    def _new_device(self, index: int) -> torch.device:
+    def make_device(self, index: int) -> torch.device:
         return torch.device("cpu")
+
+    def compile_problem(self, backend: object = "inductor") -> str | None:
+        from .compiling import problem_with_cpp
+
+        return super().compile_problem(backend) or (problem_with_cpp() if backend == "inductor" else None)
+
+
+@functools.cache
+def _has_native_bfloat16() -> bool:
+    """Only oneDNN uses the instructions. It also runs on plain AVX-512, where it emulates them."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        features = {name for name, is_present in torch.cpu.get_capabilities().items() if is_present}
+    else:
+        features = set(read_text("/proc/cpuinfo").split())
+    return bool(features & _BFLOAT16_INSTRUCTIONS) and torch_internals.onednn_computes_bfloat16()

@@ -6,52 +6,53 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..utilities.api import find_usable_cuda_devices
-from ..utilities.exceptions import warn
 from ..utilities.search.counting import is_cuda_available, num_cuda_devices, visible_inventory
 from ..utilities.system.host import host_memory, torch_build
+from . import torch_internals
 from .accelerator import Device
-from .descriptions import DeviceMemory, DeviceProperties
+from .descriptions import DeviceMemory, DeviceProperties, Problem
 from .lazy_torch import torch
 from .native import NativeAccelerator
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .options import SearchOptions
 
 __all__ = ["CUDAAccelerator", "find_usable_cuda_devices", "is_cuda_available", "num_cuda_devices"]
 
 _AMPERE = 8  # The first generation with bfloat16 and TF32.
+_VOLTA = 7  # The first that Triton compiles for.
 
 
 class CUDAAccelerator(NativeAccelerator):
     device_type = "cuda"
     distributed_backend = "gloo" if sys.platform == "win32" else "nccl"
+    out_of_memory_phrases = ("_STATUS_ALLOC_FAILED", "ALLOCATION_FAILED")  # From cuBLAS, cuDNN and hipBLAS.
 
     _has_advised_on_precision = False
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
         if not num_cuda_devices():
-            return visible_inventory().problem
+            inventory = visible_inventory()
+            return inventory.problem and Problem(inventory.problem, broken=inventory.faulty)
         build = torch_build()
         if not (build.cuda or build.hip):
             installed = (
                 f"torch {build.version} was built without CUDA" if build.version else "torch is missing"
             )
-            return f"There is a GPU, but {installed}. Install a CUDA build of torch."
+            return Problem(f"There is a GPU, but {installed}. Install a CUDA build of torch.", broken=True)
         return None
 
     @classmethod
     def auto_device_count(cls) -> int:
         return num_cuda_devices()
 
-    @classmethod
-    def _suits_auto(cls) -> bool:
-        reason = cls.unavailable_reason()
-        if reason and (num_cuda_devices() or visible_inventory().faulty):
-            warn(f"Passing over CUDA. {reason}")
-        return reason is None
-
-    def find_usable_devices(self, num_devices: int = -1, **options: Any) -> list[int]:
+    def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
         return find_usable_cuda_devices(num_devices, **options)
 
     def setup_device(self, device: torch.device) -> None:
@@ -59,9 +60,9 @@ class CUDAAccelerator(NativeAccelerator):
         self._advise_on_precision(device)
 
     def teardown(self) -> None:
-        if self._is_initialized():
+        if self.in_use():
             # First, because the workspaces go back to the cache.
-            torch._C._cuda_clearCublasWorkspaces()
+            torch_internals.cuda_clear_workspaces()
             for index in range(torch.cuda.device_count()):
                 self.empty_cache(index)
 
@@ -84,11 +85,12 @@ class CUDAAccelerator(NativeAccelerator):
             supports_pinned_memory=True,
             integrated=gpu.unified,
             capability=gpu.capability,
+            supports_fused_optimizer=True,
         )
 
     def synchronize(self, device: Device = None) -> None:
         index = self.device(device).index
-        if self._is_started(index):
+        if self.in_use(index):
             torch.cuda.synchronize(index)
 
     def memory(self, device: Device = None) -> DeviceMemory:
@@ -101,14 +103,24 @@ class CUDAAccelerator(NativeAccelerator):
         # CUDA counts the page cache as used, though the kernel would give it up.
         return replace(figures, free=min(available, figures.total), estimated=True)
 
-    def _is_initialized(self) -> bool:
-        return "torch" in sys.modules and torch.cuda.is_initialized()
+    def in_use(self, index: int | None = None) -> bool:
+        is_initialized = "torch" in sys.modules and torch.cuda.is_initialized()
+        return is_initialized and (index is None or torch_internals.cuda_has_context(index))
 
-    def _is_started(self, index: int) -> bool:
-        return torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined,no-any-return,unused-ignore]
+    def current_index(self) -> int:
+        return torch_internals.cuda_current_index() if torch.cuda.is_initialized() else 0
 
-    def _current_index(self) -> int:
-        return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0
+    def compile_problem(self, backend: object = "inductor") -> str | None:
+        from .compiling import problem_with_triton
+
+        if (problem := super().compile_problem(backend)) or backend != "inductor":
+            return problem
+        gpu = self.properties()
+        if gpu.capability and gpu.capability[0] < _VOLTA and not torch_build().hip:
+            return (
+                f"Triton needs compute capability {_VOLTA}.0, and the {gpu.name} is older. Use a newer GPU."
+            )
+        return problem_with_triton()
 
     def _advise_on_precision(self, device: torch.device) -> None:
         if CUDAAccelerator._has_advised_on_precision or torch_build().hip:

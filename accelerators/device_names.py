@@ -6,6 +6,7 @@ from ..utilities.device_parser import whole_number
 from .lazy_torch import torch
 
 ALIASES = {"dml": "directml", "rocm": "cuda"}
+BUILT_IN_NAMES = ("cuda", "xpu", "mps", "directml", "cpu")  # In the order in which "auto" tries them.
 CHOICES = ("auto", "gpu")  # These ask for a choice, and name no backend.
 
 

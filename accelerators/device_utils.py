@@ -86,7 +86,7 @@ def current_accelerator() -> torch.device:
 def synchronize() -> None:
     """Wait for the preferred device's work, if it was ever used."""
     accelerator = _preferred()
-    if accelerator._in_use():
+    if accelerator.in_use():
         accelerator.synchronize()
 
 
@@ -128,4 +128,4 @@ def _in_use_for(device: torch.device | str | None) -> Accelerator | None:
     if device is None or (kind := split_device(device)[0]) == "meta":
         return None
     accelerator = lookup(kind)
-    return accelerator if accelerator._in_use() and accelerator.is_available() else None
+    return accelerator if accelerator.in_use() and accelerator.is_available() else None

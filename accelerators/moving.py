@@ -19,10 +19,13 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 
 def move_module(module: nn.Module, device: torch.device, convert: Convert | None = None) -> None:
     """Do what `module.to(device)` does on CUDA. `convert` copies one tensor, if `Tensor.to` will not do."""
-    convert = convert or (lambda tensor: tensor.to(device))
-    torch_internals.apply_to_tensors(module, keeping_parameters(module, convert))
+    convert_module(module, convert or (lambda tensor: tensor.to(device)))
     if type(module).to is not nn.Module.to:  # It may note the device, as Lightning's modules do.
         module.to(device)
+
+
+def convert_module(module: nn.Module, convert: Convert) -> None:
+    torch_internals.apply_to_tensors(module, keeping_parameters(module, convert))
 
 
 def keeping_parameters(module: nn.Module, convert: Convert) -> Convert:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import platform
 import sys
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
 from ..utilities.system.host import torch_build
+from . import torch_internals
 from .accelerator import Device
+from .amp.dtypes import Context, Precision, named_dtype, no_casting
 from .descriptions import DeviceMemory, DeviceProperties
 from .lazy_torch import torch
 from .native import NativeAccelerator
+from .once import warn_once
 
 _BAD_FORK = "This process was forked after its parent had used MPS. Use the 'spawn' start method."
 
 
 class MPSAccelerator(NativeAccelerator):
     device_type = "mps"
+    out_of_memory_phrases = ("Invalid buffer size",)
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
@@ -27,7 +29,7 @@ class MPSAccelerator(NativeAccelerator):
             return "MPS runs only on macOS. Choose another accelerator on this system."
         if not torch_build().version:
             return "torch is missing. Run: pip install torch"
-        if torch.mps._is_in_bad_fork():
+        if torch_internals.mps_is_in_bad_fork():
             return _BAD_FORK
         if torch.backends.mps.is_available():
             return None
@@ -42,9 +44,9 @@ class MPSAccelerator(NativeAccelerator):
         return int(cls.is_available())
 
     @classmethod
-    def _suits_auto(cls) -> bool:
+    def suits_auto(cls) -> bool:
         # On an Intel Mac the GPU is often slower than the CPU.
-        if platform.machine() != "arm64" or not cls.is_available():
+        if not (super().suits_auto() and platform.machine() == "arm64" and cls.is_available()):
             return False
         if failure := _allocation_failure():
             warn(
@@ -54,7 +56,7 @@ class MPSAccelerator(NativeAccelerator):
         return not failure
 
     def device(self, index: Device = None) -> torch.device:
-        if self._module._is_in_bad_fork():  # Metal would hang or crash without a word.
+        if torch_internals.mps_is_in_bad_fork():  # Metal would hang or crash without a word.
             raise AcceleratorUnavailableError(f"mps is unavailable. {_BAD_FORK}")
         return NativeAccelerator.device(self, index)  # Faster than super(), on a hot path.
 
@@ -68,10 +70,12 @@ class MPSAccelerator(NativeAccelerator):
             supports_bfloat16=_has_bfloat16(),
             supports_pinned_memory=False,
             integrated=True if platform.machine() == "arm64" else None,
+            # Before that, the kernel applies a step that torch's own scaler wants skipped.
+            supports_fused_optimizer=_torch_is_at_least("2.13"),
         )
 
     def synchronize(self, device: Device = None) -> None:
-        if device is not None or self._module._is_in_bad_fork():
+        if device is not None or torch_internals.mps_is_in_bad_fork():
             self.device(device)
         self._module.synchronize()
 
@@ -86,41 +90,52 @@ class MPSAccelerator(NativeAccelerator):
             estimated=total is not None,
         )
 
-    def autocast(self, dtype: torch.dtype | None = None) -> AbstractContextManager[Any]:
-        dtype = self._autocast_dtype(dtype)
-        if dtype is not torch.float32:
-            return torch.autocast("mps", dtype=dtype)
-        # torch 2.4 refuses even a disabled autocast for this device.
-        return super().autocast(dtype) if _torch_is_at_least("2.5") else nullcontext()
+    def manual_seed(self, seed: int) -> None:
+        self.device()  # Raises in a bad fork.
+        super().manual_seed(seed)
 
-    def _seed_devices(self, seed: int) -> None:
+    def autocast_dtype(self, dtype: Precision = None) -> torch.dtype:
         self.device()
-        torch.mps.manual_seed(seed)
-
-    def _in_use(self) -> bool:
-        return "torch" in sys.modules and self.is_available()  # torch cannot tell us more.
-
-    def _current_index(self) -> int:
-        return 0
-
-    def _set_current_index(self, index: int) -> None:
-        """There is one device."""
-
-    def _default_autocast_dtype(self, device: torch.device) -> torch.dtype:
+        if named := named_dtype(dtype):
+            needed = {torch.float16: "2.5", torch.bfloat16: "2.6"}.get(named)
+            if needed and not _torch_is_at_least(needed):
+                raise ValueError(f"mps cannot autocast to {named} before torch {needed}. Upgrade torch.")
+            if named is torch.bfloat16 and not _has_bfloat16():
+                raise ValueError("mps has no bfloat16 before macOS 14. Use torch.float16, or update macOS.")
+            return super().autocast_dtype(named)
         if not _torch_is_at_least("2.5"):
-            warn(f"Running in float32: torch {torch_build().version} has no autocast on MPS. Upgrade torch.")
+            version = torch_build().version
+            warn_once(f"Running in float32: torch {version} has no autocast on MPS. Upgrade torch.")
             return torch.float32
         return torch.bfloat16 if _torch_is_at_least("2.6") and _has_bfloat16() else torch.float16
 
-    def _prepare_autocast(self, dtype: torch.dtype) -> None:
-        needed = {torch.float16: "2.5", torch.bfloat16: "2.6"}.get(dtype)
-        if needed and not _torch_is_at_least(needed):
-            raise ValueError(f"mps cannot autocast to {dtype} before torch {needed}. Upgrade torch.")
-        if dtype is torch.bfloat16 and not _has_bfloat16():
-            raise ValueError("mps has no bfloat16 before macOS 14. Use torch.float16, or update macOS.")
+    def autocast(self, dtype: Precision = None) -> Context:
+        if _torch_is_at_least("2.5"):
+            return super().autocast(dtype)
+        self.autocast_dtype(dtype)
+        return no_casting()  # torch 2.4 refuses even a disabled autocast for this device.
 
-    def _runs_torch_scaler(self) -> bool:
-        return _torch_is_at_least("2.8")
+    def in_use(self, index: int | None = None) -> bool:
+        return "torch" in sys.modules and self.is_available()  # torch cannot tell us more.
+
+    def current_index(self) -> int:
+        return 0
+
+    def set_current_index(self, index: int) -> None:
+        """There is one device."""
+
+    def stored_dtype(self, dtype: torch.dtype, device: Device = None) -> torch.dtype:
+        if dtype is torch.bfloat16 and not _has_bfloat16():
+            return torch.float32
+        return super().stored_dtype(dtype, device)
+
+    def runs_torch_scaler(self) -> bool:
+        return _torch_is_at_least("2.13")  # It runs from 2.8, but wrongly with a fused optimizer.
+
+    def compile_problem(self, backend: object = "inductor") -> str | None:
+        if backend == "inductor" and not _torch_is_at_least("2.8"):
+            return "Inductor generates code for Metal only from torch 2.8. Upgrade torch."
+        return super().compile_problem(backend)
 
 
 def _torch_is_at_least(version: str) -> bool:

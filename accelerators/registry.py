@@ -5,28 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar, overload
+from typing import Any, TypeGuard, TypeVar, overload
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
 from .accelerator import Accelerator
 from .cpu import CPUAccelerator
 from .cuda import CUDAAccelerator
-from .device_names import ALIASES, CHOICES, split_device_name
+from .descriptions import is_broken
+from .device_names import ALIASES, BUILT_IN_NAMES, CHOICES, split_device_name
 from .directml import DirectMLAccelerator
+from .generic import GenericAccelerator, type_known_to_torch
 from .lazy_torch import torch
 from .mps import MPSAccelerator
 from .xpu import XPUAccelerator
 
 ENTRY_POINT_GROUP = "anydevice.accelerators"
-
-# In the order in which "auto" tries them.
-_BUILT_IN: tuple[type[Accelerator], ...] = (
-    CUDAAccelerator,
-    XPUAccelerator,
-    MPSAccelerator,
-    DirectMLAccelerator,
-    CPUAccelerator,
-)
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Accelerator])
 
@@ -79,6 +72,7 @@ class _Registry(Mapping[str, dict[str, Any]]):
         def add(factory: _Factory) -> _Factory:
             if not callable(factory):
                 raise TypeError(f"Register the class of the accelerator {key!r}, not {factory!r:.60}.")
+            _give_name(factory, key)
             self._entries[key] = {
                 "accelerator": factory,
                 "accelerator_name": key,
@@ -145,7 +139,7 @@ class _Registry(Mapping[str, dict[str, Any]]):
         for plugin in entry_points(group=ENTRY_POINT_GROUP):
             try:
                 backend = plugin.load()
-                if not (isinstance(backend, type) and issubclass(backend, Accelerator)):
+                if not _is_backend(backend):
                     raise TypeError("it is not a subclass of Accelerator")
                 if self._entries.get(_key(plugin.name), {}).get("accelerator") is not backend:
                     self.register(plugin.name, backend, description=backend.__name__)
@@ -157,6 +151,16 @@ class _Registry(Mapping[str, dict[str, Any]]):
                 warn(self._broken[_key(plugin.name)])
 
 
+def _give_name(factory: object, name: str) -> None:
+    """A class that is registered twice keeps its first name."""
+    if _is_backend(factory) and not vars(factory).get("_registered_name"):
+        factory._registered_name = name
+
+
+def _is_backend(value: object) -> TypeGuard[type[Accelerator]]:
+    return isinstance(value, type) and issubclass(value, Accelerator)
+
+
 def _key(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"An accelerator's name is a string, not {name!r:.60}.")
@@ -164,7 +168,7 @@ def _key(name: object) -> str:
 
 
 AcceleratorRegistry = _Registry()
-for _backend in _BUILT_IN:
+for _backend in (CUDAAccelerator, XPUAccelerator, MPSAccelerator, DirectMLAccelerator, CPUAccelerator):
     _backend.register_accelerators(AcceleratorRegistry)
 
 
@@ -194,24 +198,45 @@ def _build(kind: str, index: int | None) -> Accelerator:
         raise AcceleratorUnavailableError(f"{accelerator.name()} is unavailable. {reason}")
     if index is not None:
         accelerator.device(index)
-        accelerator._default_index = index
+        accelerator._given_index = accelerator._default_index = index
     return accelerator
 
 
 def first_that_works(kind: str) -> Accelerator:
     """Make the choice for "auto", or for "gpu", which does not accept the CPU."""
-    names = [backend.name() for backend in _BUILT_IN if kind == "auto" or backend is not CPUAccelerator]
-    passed_over = []
-    for name in filter(AcceleratorRegistry._entries.__contains__, names):
+    passed_over = {}
+    for name in _candidates(accepts_cpu=kind == "auto"):
         accelerator: Accelerator = AcceleratorRegistry.get(name)
-        if accelerator._suits_auto():
+        reason = accelerator.unavailable_reason()
+        if reason is None and accelerator.suits_auto():
             return accelerator
-        passed_over.append(accelerator)
-    reasons = "".join(
-        f"\n  {each.name()}: {each.unavailable_reason() or 'Used only when asked for by name.'}"
-        for each in passed_over
-    )
+        if is_broken(reason):
+            warn(f"Passing over {type(accelerator).__name__.removesuffix('Accelerator')}. {reason}")
+        passed_over[name] = reason or "Used only when asked for by name."
+    reasons = "".join(f"\n  {name}: {reason}" for name, reason in passed_over.items())
     raise AcceleratorUnavailableError(f"No GPU backend works here.{reasons}")
+
+
+def _candidates(accepts_cpu: bool) -> Iterator[str]:
+    """Yield the names that "auto" tries. Plug-ins load only if no built-in GPU is taken."""
+    registry = AcceleratorRegistry
+    yield from (name for name in BUILT_IN_NAMES if name != "cpu" and name in registry._entries)
+    yield from (name for name in registry if _opts_in(name))
+    if device_type := type_known_to_torch():
+        owner = _owner_of(device_type)
+        name = owner.name() if owner else device_type
+        if name not in BUILT_IN_NAMES and not (owner and owner.suits_auto()):
+            warn(
+                f'Passing over the {device_type} device that torch knows, which "auto" does not pick. '
+                f"Ask for {name!r} by name, or set ANYDEVICE_ACCELERATOR={name}."
+            )
+    if accepts_cpu and "cpu" in registry._entries:
+        yield "cpu"
+
+
+def _opts_in(name: str) -> bool:
+    backend = AcceleratorRegistry[name]["accelerator"]
+    return _is_backend(backend) and not {name, backend.name()} & {*BUILT_IN_NAMES} and backend.suits_auto()
 
 
 def lookup(kind: str) -> Accelerator:
@@ -224,10 +249,14 @@ def lookup(kind: str) -> Accelerator:
     if name not in registry:
         if name in registry._broken:
             raise AcceleratorUnavailableError(registry._broken[name])
+        if owner := _owner_of(name):
+            return owner
+        if name == type_known_to_torch():
+            return GenericAccelerator.for_type(name)()
         candidates = [each for each in loaded_accelerators() if each.device_type == name]
         if not candidates:
             raise ValueError(registry._describe_unknown(name))
-        return _owner_of(name) or candidates[0]
+        return candidates[0]
     accelerator: Accelerator = registry.get(name)
     return accelerator
 
@@ -237,7 +266,9 @@ def loaded_accelerators() -> list[Accelerator]:
     accelerators = []
     for name in list(AcceleratorRegistry._entries):
         with suppress(Exception):  # One that cannot be built has no device in use. By name, it raises.
-            accelerators.append(AcceleratorRegistry.get(name))
+            accelerator = AcceleratorRegistry.get(name)
+            if accelerator.device_type:  # One written for Lightning may not know it without its hardware.
+                accelerators.append(accelerator)
     return accelerators
 
 

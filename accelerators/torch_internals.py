@@ -5,8 +5,8 @@ A test reads this file, and checks that each name exists on every torch that CI 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from .lazy_torch import torch
@@ -68,6 +68,19 @@ def share_a_version(first: torch.Tensor, second: torch.Tensor) -> bool:
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """Unlike `values`, this accepts a tensor that is not coalesced."""
     return tensor._values()
+
+
+@contextmanager
+def treating_as_unfused(optimizer: Any) -> Iterator[None]:
+    """Make the scaler unscale an optimizer's gradients and skip its steps, even if it offers to."""
+    offers = getattr(optimizer, "_step_supports_amp_scaling", False)
+    if offers:
+        optimizer._step_supports_amp_scaling = False
+    try:
+        yield
+    finally:
+        if offers:
+            optimizer._step_supports_amp_scaling = True
 
 
 # The dispatcher

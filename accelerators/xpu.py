@@ -8,13 +8,14 @@ import re
 from dataclasses import replace
 from typing import ClassVar
 
-from ..utilities.exceptions import warn
 from ..utilities.system.host import is_wsl
 from ..utilities.units import GIB
+from . import torch_internals
 from .accelerator import Device
-from .descriptions import DeviceMemory, DeviceProperties
+from .descriptions import DeviceMemory, DeviceProperties, Problem
 from .lazy_torch import torch
 from .native import NativeAccelerator
+from .once import warn_once
 from .xpu_count import count_devices, import_extension, runtime_has_started
 
 _ARC_A_SERIES = re.compile(r"Arc\S* (Pro )?A\d")  # These refuse a single allocation of 4 GiB.
@@ -23,25 +24,19 @@ _FORCE_EMPTY_CACHE = "ANYDEVICE_XPU_EMPTY_CACHE"
 
 class XPUAccelerator(NativeAccelerator):
     device_type = "xpu"
+    out_of_memory_phrases = ("OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY", "size larger than 4GB")
 
     # For each device, the driver's last new figure for free memory, and what we had reserved then.
     _readings: ClassVar[dict[int, tuple[int, int]]] = {}
-    _has_warned_about_wsl = False
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
-        return count_devices().problem
+        count = count_devices()
+        return count.problem and Problem(count.problem, broken=count.broken)
 
     @classmethod
     def auto_device_count(cls) -> int:
         return count_devices().devices
-
-    @classmethod
-    def _suits_auto(cls) -> bool:
-        count = count_devices()
-        if count.broken:
-            warn(f"Passing over XPU. {count.problem}")
-        return count.problem is None
 
     @functools.cached_property
     def distributed_backend(self) -> str:  # type: ignore[override]
@@ -61,11 +56,17 @@ class XPUAccelerator(NativeAccelerator):
             supports_pinned_memory=True,
             integrated=flag("is_integrated_gpu"),
             max_allocation=4 * GIB - 1 if _ARC_A_SERIES.search(found.name) else None,
+            # The kernel computes in float64.
+            supports_fused_optimizer=torch_internals.has_kernel("aten::_fused_adamw_", "xpu")
+            and flag("has_fp64"),
         )
 
     def memory(self, device: Device = None) -> DeviceMemory:
         index = self.device(device).index
-        figures = super().memory(index)
+        try:
+            figures = super().memory(index)
+        except RuntimeError:  # From mem_get_info, on many integrated GPUs and under WSL.
+            figures = self._with_own_use(index, self.properties(index).total_memory, None)
         if figures.total is None or figures.reserved is None:
             return figures
         free = figures.total - figures.reserved
@@ -81,23 +82,21 @@ class XPUAccelerator(NativeAccelerator):
         index = self.device(device).index
         if not is_wsl() or os.environ.get(_FORCE_EMPTY_CACHE, "").strip() == "1":
             super().empty_cache(index)
-        elif self._is_started(index) and not XPUAccelerator._has_warned_about_wsl:
-            XPUAccelerator._has_warned_about_wsl = True
-            warn(
-                f"Not emptying the cache of xpu:{index}, because under WSL that leaks video memory. "
+        elif self.in_use(index):
+            warn_once(
+                "Not emptying the XPU's cache, because under WSL that leaks video memory. "
                 f"Set {_FORCE_EMPTY_CACHE}=1 to empty it anyway."
             )
 
-    def _free_and_total(self, index: int) -> tuple[int, int] | None:
-        try:
-            return super()._free_and_total(index)
-        except RuntimeError:  # On many integrated GPUs, and under WSL.
-            return None
-
-    def _in_use(self) -> bool:
+    def in_use(self, index: int | None = None) -> bool:
         return runtime_has_started()
 
-    def _new_device(self, index: int) -> torch.device:
-        device = super()._new_device(index)
+    def make_device(self, index: int) -> torch.device:
+        device = super().make_device(index)
         import_extension()
         return device
+
+    def compile_problem(self, backend: object = "inductor") -> str | None:
+        from .compiling import problem_with_triton
+
+        return super().compile_problem(backend) or (problem_with_triton() if backend == "inductor" else None)

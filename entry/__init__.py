@@ -1,1 +1,56 @@
-"""One PyTorch training loop for every accelerator, and a race-free way to find a GPU."""
+"""One PyTorch training loop for every accelerator, and a race-free way to find a GPU.
+
+Importing it loads no torch and touches no driver.
+"""
+
+from typing import TYPE_CHECKING
+
+from .utilities.lazy import exporter
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Accelerator",
+    "AcceleratorRegistry",
+    "AcceleratorUnavailableError",
+    "CPUAccelerator",
+    "CUDAAccelerator",
+    "DeviceMemory",
+    "DeviceProperties",
+    "DevicesUnavailableError",
+    "DirectMLAccelerator",
+    "MPSAccelerator",
+    "NativeAccelerator",
+    "Problem",
+    "XPUAccelerator",
+    "__version__",
+    "find_usable_cuda_devices",
+    "get_accelerator",
+    "is_cuda_available",
+    "num_cuda_devices",
+    "redirect_cuda",
+]
+
+if TYPE_CHECKING:
+    from .accelerators import (
+        Accelerator,
+        AcceleratorRegistry,
+        AcceleratorUnavailableError,
+        CPUAccelerator,
+        CUDAAccelerator,
+        DeviceMemory,
+        DeviceProperties,
+        DevicesUnavailableError,
+        DirectMLAccelerator,
+        MPSAccelerator,
+        NativeAccelerator,
+        Problem,
+        XPUAccelerator,
+        find_usable_cuda_devices,
+        get_accelerator,
+        is_cuda_available,
+        num_cuda_devices,
+        redirect_cuda,
+    )
+else:
+    __getattr__ = exporter(__name__, dict.fromkeys(__all__, ".accelerators"))

@@ -4,24 +4,37 @@ from __future__ import annotations
 
 import functools
 import os
-from contextlib import AbstractContextManager
+import threading
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
-from ...utilities.exceptions import warn
 from ..accelerator import Accelerator, Device
+from ..amp.dtypes import Context
 from ..descriptions import DeviceMemory, DeviceProperties
 from ..lazy_torch import torch
+from ..search import find_by_free_memory
 from . import dxcore, package
+from .autograd import keep_backward_working
 from .heap import Heap
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ..options import SearchOptions
+
+_DTYPES = ("float64", "float32", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
+
+_Value = TypeVar("_Value")
+_thread = threading.local()
 
 
 class DirectMLAccelerator(Accelerator):
     device_type = "privateuseone"
+    out_of_memory_phrases = ("Could not allocate tensor with", "Not enough memory resources")
 
     @classmethod
     def name(cls) -> str:
-        return "directml"
+        return super().name().replace(cls.device_type, "directml")
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
@@ -31,11 +44,16 @@ class DirectMLAccelerator(Accelerator):
     def auto_device_count(cls) -> int:
         return package.load().devices
 
-    @classmethod
-    def _suits_auto(cls) -> bool:
-        if package.load().broken:
-            warn(f"Passing over DirectML. {cls.unavailable_reason()}")
-        return cls.is_available()
+    def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
+        return find_by_free_memory(self, _by_preference(), num_devices, **options)
+
+    def setup_device(self, device: torch.device) -> None:
+        super().setup_device(device)
+        keep_backward_working(self.device(device))
+
+    def to(self, value: _Value, device: Device = None) -> _Value:
+        keep_backward_working(self.device(device))
+        return super().to(value, device)
 
     def owns(self, device: torch.device | str) -> bool:
         # Other plug-ins use the same device type, and only one can have it.
@@ -51,11 +69,8 @@ class DirectMLAccelerator(Accelerator):
             supports_bfloat16=False,
             supports_pinned_memory=False,
             integrated=adapter.integrated if adapter else None,
+            supports_fused_optimizer=False,
         )
-
-    def synchronize(self, device: Device = None) -> None:
-        """Wait by reading one element back. DirectML cannot say whether a device was ever used."""
-        torch.zeros(1, device=self.device(device)).item()
 
     def memory(self, device: Device = None) -> DeviceMemory:
         target = self.device(device)
@@ -68,27 +83,46 @@ class DirectMLAccelerator(Accelerator):
     def reset_peak_memory(self, device: Device = None) -> None:
         _heap(self.device(device)).reset_peak()
 
-    def inference_mode(self) -> AbstractContextManager[Any]:
+    def generator(self, seed: int | None = None, device: Device = None) -> torch.Generator:
+        self.device(device)
+        return torch.Generator() if seed is None else torch.Generator().manual_seed(int(seed))
+
+    def inference_mode(self) -> Context:
         # Under the real thing, a linear layer fails on a version counter.
         return torch.no_grad()
 
-    def _in_use(self) -> bool:
+    def in_use(self, index: int | None = None) -> bool:
         return package.is_imported()
 
-    def _current_index(self) -> int:
-        index: int | None = getattr(self._current, self.device_type, None)
-        if index is None:
-            index = self._by_preference()[0] if self.auto_device_count() else 0
-            self._set_current_index(index)
+    def current_index(self) -> int:
+        if not hasattr(_thread, "index"):
+            _thread.index = next(iter(_by_preference()), 0)
+        index: int = _thread.index
         return index
 
-    def _by_preference(self) -> list[int]:
-        adapters = _adapters_in_order() or list(map(_adapter, range(self.auto_device_count())))
-        integrated = [bool(adapter and adapter.integrated) for adapter in adapters]
-        return sorted(range(len(adapters)), key=integrated.__getitem__)
+    def set_current_index(self, index: int) -> None:
+        _thread.index = index
 
-    def _runs_torch_scaler(self) -> bool:
+    def stored_dtype(self, dtype: torch.dtype, device: Device = None) -> torch.dtype:
+        """torch-directml aborts the process when it meets a dtype that it does not know."""
+        if str(dtype).removeprefix("torch.") in _DTYPES:
+            return super().stored_dtype(dtype, device)
+        if dtype.is_floating_point:
+            return torch.float32
+        raise TypeError(f"directml has no {dtype}. Keep such tensors on the CPU, or convert them first.")
+
+    def runs_torch_scaler(self) -> bool:
         return False  # It has no kernels for that, so every gradient would go to the CPU and back.
+
+    def compile_problem(self, backend: object = "inductor") -> str | None:
+        return "torch.compile does not support torch-directml. Leave it out to avoid this warning."
+
+
+def _by_preference() -> list[int]:
+    """Return the index of every adapter, the discrete ones first."""
+    adapters = _adapters_in_order() or list(map(_adapter, range(package.load().devices)))
+    integrated = [bool(adapter and adapter.integrated) for adapter in adapters]
+    return sorted(range(len(adapters)), key=integrated.__getitem__)
 
 
 def _name(index: int) -> str:

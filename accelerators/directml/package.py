@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ...utilities.system.host import is_wsl, torch_build
+from .. import torch_internals
+from ..descriptions import Problem
 from ..lazy_torch import torch
 from . import dxcore
 
@@ -20,7 +22,6 @@ class Package(NamedTuple):
     module: Any = None
     devices: int = 0
     problem: str | None = None
-    broken: bool = False  # It is installed, on a system where it should work.
 
 
 def is_imported() -> bool:
@@ -38,7 +39,7 @@ def load() -> Package:
         if not right_system and dxcore.library() is None:
             return Package(problem=_WRONG_SYSTEM)
     try:
-        if not is_imported() and hasattr(torch, torch._C._get_privateuse1_backend_name()):
+        if not is_imported() and hasattr(torch, torch_internals.plugin_device_type()):
             return Package(
                 problem="Another torch plug-in holds the one privateuseone slot, which torch-directml "
                 "needs. Use a process that does not import that plug-in."
@@ -46,7 +47,7 @@ def load() -> Package:
         module = import_module("torch_directml")
         count = int(module.device_count())
     except Exception as error:  # OSError without Direct3D, ImportError on another torch, RuntimeError.
-        return Package(problem=_describe_failure(error), broken=True)
+        return Package(problem=Problem(_describe_failure(error), broken=True))
     if not count:
         return Package(
             problem="torch-directml finds no DirectX 12 adapter. "

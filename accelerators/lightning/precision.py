@@ -40,7 +40,7 @@ def mixed_precision(package: Any, precision: str, backend: Accelerator, indices:
     """Return Lightning's plug-in, which by itself would autocast on CUDA."""
     scaler = None
     if precision == "16-mixed":
-        from ..scaler import PortableGradScaler
+        from ..amp.scaler import PortableGradScaler
 
         if all(backend.properties(index).supports_float64 for index in indices) or len(indices) == 1:
             with backend.use_device(indices[0]):

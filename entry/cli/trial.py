@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..accelerators.accelerator import Accelerator
+from ..accelerators.descriptions import is_broken
 from ..accelerators.lazy_torch import torch
 from ..accelerators.registry import AcceleratorRegistry
 from .findings import ABSENT, FAULT, OK
@@ -22,13 +22,8 @@ def _try(name: str, ordinals: Sequence[int] | None) -> tuple[str, str]:
     if name not in AcceleratorRegistry:
         return FAULT, AcceleratorRegistry._broken[name.strip().lower()]
     accelerator: Accelerator = AcceleratorRegistry.get(name)
-    # A backend warns when "auto" passes over devices that are there and broken.
-    with warnings.catch_warnings(record=True) as complaints:
-        warnings.filterwarnings("always", "Passing over")
-        accelerator._suits_auto()
     if reason := accelerator.unavailable_reason():
-        is_broken = any(str(complaint.message).startswith("Passing over") for complaint in complaints)
-        return FAULT if is_broken else ABSENT, reason
+        return FAULT if is_broken(reason) else ABSENT, reason
     try:
         pattern = torch.arange(256, dtype=torch.float32)
     except Exception as error:

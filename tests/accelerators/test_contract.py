@@ -1,6 +1,5 @@
-"""One suite, checks/contract.py, against every backend and a plug-in."""
+"""One suite, `anydevice.accelerators.testing`, against every backend and a plug-in."""
 
-import runpy
 from pathlib import Path
 
 import child_checks
@@ -8,32 +7,29 @@ import hostdevice
 import pytest
 from machine import needs_cuda_torch
 
+from anydevice.accelerators import get_accelerator, testing
+
 CONTRACT = Path(__file__).with_name("checks") / "contract.py"
-WITHOUT_KERNELS = child_checks.names(CONTRACT)
-ALL = WITHOUT_KERNELS + child_checks.names(CONTRACT, "compute_")
+WITHOUT_KERNELS = [name for name in dir(testing.InterfaceContract) if name.startswith("test_")]
+ALL = [name for name in dir(testing.AcceleratorContract) if name.startswith("test_")]
 
 
-@pytest.fixture(scope="module")
-def contract():
-    return runpy.run_path(str(CONTRACT))
-
-
-def calls(checks, backend):
-    return pytest.mark.parametrize("call", [(check, backend) for check in checks], ids=checks)
+def calls(tests, backend):
+    return pytest.mark.parametrize("call", [("run", test, backend) for test in tests], ids=tests)
 
 
 @pytest.mark.every_torch
-@pytest.mark.parametrize("check", ALL)
-def test_cpu(contract, check):
-    contract[check](*contract["prepare"]("cpu"))
+@pytest.mark.filterwarnings("ignore:This CPU only emulates")
+class TestCPU(testing.AcceleratorContract):
+    name = "cpu"
 
 
 @pytest.mark.every_torch
-@pytest.mark.parametrize("check", WITHOUT_KERNELS)
-@pytest.mark.parametrize("backend", ["xpu", "mps"])
-def test_against_mocks(contract, mocks, mocker, backend, check):
-    getattr(mocks, f"mock_{backend}")(mocker)
-    contract[check](*contract["prepare"](backend))
+class TestAgainstMocks(testing.InterfaceContract):
+    @pytest.fixture(params=["xpu", "mps"])
+    def accelerator(self, request, mocks, mocker):
+        getattr(mocks, f"mock_{request.param}")(mocker)
+        return get_accelerator(request.param)
 
 
 @pytest.mark.every_torch

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.every_torch
 def no_cuda(mocker, monkeypatch):
     monkeypatch.delenv("ANYDEVICE_ACCELERATOR", raising=False)
     mocker.patch.object(CUDAAccelerator, "unavailable_reason", return_value="There is none.")
-    mocker.patch.object(CUDAAccelerator, "_suits_auto", return_value=False)
+    mocker.patch.object(CUDAAccelerator, "suits_auto", return_value=False)
 
 
 def test_without_a_gpu_the_build_of_torch_does_not_matter():

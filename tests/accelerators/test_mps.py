@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anydevice.accelerators import AcceleratorUnavailableError, MPSAccelerator, get_accelerator, mps
-from anydevice.accelerators.scaler import PortableGradScaler
+from anydevice.accelerators.amp.scaler import GradScaler, PortableGradScaler
 from anydevice.utilities.system.host import TorchBuild
 
 pytestmark = pytest.mark.every_torch
@@ -14,7 +14,7 @@ GIB = 2**30
 
 @pytest.fixture
 def mac(mocks, mocker):
-    mocker.patch("anydevice.accelerators.cuda.CUDAAccelerator._suits_auto", return_value=False)
+    mocker.patch("anydevice.accelerators.cuda.CUDAAccelerator.suits_auto", return_value=False)
     return lambda **options: mocks.mock_mps(mocker, **options)
 
 
@@ -90,7 +90,8 @@ def test_memory_comes_from_metal(mac):
         ("2.5.1", (14, 5), torch.float16, PortableGradScaler),
         ("2.6.0", (13, 6), torch.float16, PortableGradScaler),
         ("2.7.1", (14, 5), torch.bfloat16, PortableGradScaler),
-        ("2.10.0", (14, 5), torch.bfloat16, torch.amp.GradScaler),
+        ("2.12.1", (14, 5), torch.bfloat16, PortableGradScaler),
+        ("2.13.0", (14, 5), torch.bfloat16, GradScaler),
     ],
 )
 def test_precision_follows_torch_and_macos(mac, mocker, version, macos, default, scaler):

@@ -95,10 +95,12 @@ def test_a_refusal_does_not_advise_what_was_refused(function, argument, advice):
 
 def test_auto_takes_the_first_that_works_and_gpu_refuses_the_cpu(mocker):
     order = ["cuda", "xpu", "mps", "directml"]
-    suits = [mocker.patch.object(AcceleratorRegistry[name]["accelerator"], "_suits_auto") for name in order]
-    for name, each in zip(order, suits, strict=True):
+    backends = [AcceleratorRegistry[name]["accelerator"] for name in order]
+    reasons = [mocker.patch.object(each, "unavailable_reason", return_value=None) for each in backends]
+    mocker.patch.object(backends[2], "suits_auto", return_value=True)
+    for name, reason in zip(order, reasons, strict=True):
         assert get_accelerator().name() == get_accelerator("gpu").name() == name
-        each.return_value = False
+        reason.return_value = "It is not here."
     assert get_accelerator().name() == "cpu"
     with pytest.raises(AcceleratorUnavailableError, match=r"(?s)cuda: .*xpu: .*mps: .*directml: "):
         get_accelerator("gpu")

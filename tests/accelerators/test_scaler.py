@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from anydevice.accelerators.scaler import PortableGradScaler
+from anydevice.accelerators.amp.scaler import PortableGradScaler
 
 pytestmark = pytest.mark.every_torch
 

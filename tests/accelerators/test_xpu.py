@@ -16,7 +16,7 @@ from anydevice.accelerators import (
     xpu,
     xpu_count,
 )
-from anydevice.accelerators.scaler import PortableGradScaler
+from anydevice.accelerators.amp.scaler import GradScaler, PortableGradScaler
 from anydevice.utilities.system.host import TorchBuild
 
 pytestmark = pytest.mark.every_torch
@@ -70,7 +70,7 @@ def test_a_selector_that_crashes_torch_crashes_only_the_child(child_torch, monke
     child_torch("os._exit(134)")
     monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "0,1")
     with pytest.warns(UserWarning, match="Passing over XPU.*status 134.*SELECTOR='0,1'"):
-        assert not XPUAccelerator._suits_auto()
+        assert get_accelerator().name() != "xpu"
 
 
 def test_a_hung_count_is_ended_at_the_deadline(child_torch, monkeypatch, mocker):
@@ -149,7 +149,7 @@ def test_without_statistics_free_memory_is_unknown(intel):
 def test_float64_and_the_scaler_go_by_the_device(intel):
     capable, arc = get_accelerator("xpu:0"), get_accelerator("xpu:1")
     assert (capable.properties().supports_float64, arc.properties().supports_float64) == (True, False)
-    assert type(capable.grad_scaler(torch.float16)) is torch.amp.GradScaler
+    assert type(capable.grad_scaler(torch.float16)) is GradScaler
     assert type(arc.grad_scaler(torch.float16)) is PortableGradScaler
 
 

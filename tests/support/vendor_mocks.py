@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from anydevice.accelerators import mps, xpu, xpu_count
+from anydevice.accelerators.once import warn_once
 from anydevice.utilities.system.host import torch_build
 
 GIB = 2**30
@@ -20,7 +21,7 @@ def _patch(mocker, module, **behaviours):
 
 
 def forget_hardware():
-    for cached in (*_XPU_CACHES, mps._allocation_failure):
+    for cached in (*_XPU_CACHES, mps._allocation_failure, warn_once):
         cached.cache_clear()
 
 
@@ -40,7 +41,6 @@ def mock_xpu(mocker, *gpus):
     mocker.patch.object(xpu_count, "find_spec", return_value=object())  # IPEX, for torch 2.4.
     mocker.patch.object(xpu_count, "import_module", lambda name: sys.modules.get(name))
     mocker.patch.object(xpu.XPUAccelerator, "_readings", {})
-    mocker.patch.object(xpu.XPUAccelerator, "_has_warned_about_wsl", False)
     mocker.patch.object(xpu, "is_wsl", return_value=False)
 
     def in_use(device):

@@ -144,7 +144,7 @@ def check_bfloat16_is_refused_not_ignored():
 
 
 def check_auto_picks_directml_before_the_cpu():
-    with mock.patch("anydevice.accelerators.cuda.CUDAAccelerator._suits_auto", return_value=False):
+    with mock.patch("anydevice.accelerators.cuda.CUDAAccelerator.suits_auto", return_value=False):
         assert get_accelerator().name() == get_accelerator("privateuseone:1").name() == "directml"
 
 
@@ -168,7 +168,7 @@ def check_an_import_that_raises_oserror_is_explained_and_passed_over():
     with pytest.raises(AcceleratorUnavailableError, match=r"libd3d12\.so.*graphics driver"):
         directml()
     with pytest.warns(UserWarning, match="Passing over DirectML"):
-        assert not DirectMLAccelerator._suits_auto()
+        assert get_accelerator().name() != "directml"
 
 
 def check_a_count_that_raises_is_explained():

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .. import torch_internals
+
 _KEY = "AutocastPrivateUse1"
 
 # The three lists follow the op reference of torch.amp for CUDA.
@@ -33,16 +35,16 @@ _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatt
 
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 _lock = threading.Lock()
-_WITHOUT_AUTOCAST = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
+_without_autocast = torch_internals.skipping_key(_KEY)
 
 
 def register_kernels() -> None:
     with _lock:
-        if torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", _KEY):  # Ours, or the vendor's.
+        if torch_internals.has_kernel_for_key("aten::mm", _KEY):  # Ours, or the vendor's.
             return
         others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         _libraries.extend((others, aten))
-        if not torch._C._dispatch_has_backend_fallback(getattr(torch._C.DispatchKey, _KEY)):
+        if not torch_internals.has_fallback(_KEY):
             if hasattr(others, "fallback"):
                 others.fallback(torch.library.fallthrough_kernel, _KEY)
             else:  # torch 2.4
@@ -55,16 +57,14 @@ def register_kernels() -> None:
 def _overloads(names: str) -> Iterator[Any]:
     """Yield the forms that return a new tensor. As on CUDA, `out=` forms are left alone."""
     for packet in filter(None, (getattr(torch.ops.aten, name, None) for name in names.split())):
-        for op in (getattr(packet, overload) for overload in packet.overloads()):
-            # The dispatcher does not know TorchScript's forms for plain numbers.
-            if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name()):
-                yield op
+        forms = (getattr(packet, overload) for overload in packet.overloads())
+        yield from filter(torch_internals.returns_a_new_tensor, forms)
 
 
 def _casting(op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype]) -> Callable[..., Any]:
     def kernel(*arguments: Any, **options: Any) -> Any:
         dtype = choose(arguments)
-        with torch._C._ExcludeDispatchKeyGuard(_WITHOUT_AUTOCAST):
+        with _without_autocast():
             if options.get("dtype") is None:  # A dtype that the caller names is kept.
                 arguments = _cast(arguments, dtype)
             return op(*arguments, **options)
@@ -73,7 +73,7 @@ def _casting(op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype]) -> Calla
 
 
 def _low(arguments: tuple[Any, ...]) -> torch.dtype:
-    return torch.get_autocast_dtype(torch._C._get_privateuse1_backend_name())
+    return torch.get_autocast_dtype(torch_internals.plugin_device_type())
 
 
 def _full(arguments: tuple[Any, ...]) -> torch.dtype:
@@ -96,5 +96,5 @@ def _is_eligible(value: object) -> bool:
         isinstance(value, torch.Tensor)
         and value.is_floating_point()
         and value.dtype is not torch.float64
-        and value.device.type == torch._C._get_privateuse1_backend_name()
+        and value.device.type == torch_internals.plugin_device_type()
     )

@@ -1,14 +1,30 @@
-"""Loss scaling for devices that lack float64 or the kernels of torch's own scaler."""
+"""Loss scaling, also for devices that lack float64 or the kernels of torch's own scaler."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 
+from .. import torch_internals
 
-class PortableGradScaler(torch.amp.GradScaler):
+
+class GradScaler(torch.amp.GradScaler):
+    """torch's scaler, which also resumes a run that was saved where no scaling was needed."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict != {}:  # What a scaler that is off saves.
+            super().load_state_dict(state_dict)
+
+
+class PortableGradScaler(GradScaler):
     """Keeps the scale on the CPU, and asks no more of the device than a product and a sum."""
+
+    def step(self, optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> float | None:
+        # torch leaves unscaling and skipping to a fused optimizer, and MPS's did neither before torch 2.13.
+        with torch_internals.treating_as_unfused(optimizer):
+            return super().step(optimizer, *arguments, **options)
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         super()._lazy_init_scale_growth_tracker(torch.device("cpu"))
@@ -31,7 +47,7 @@ class PortableGradScaler(torch.amp.GradScaler):
                         "Cannot unscale float16 gradients. Keep the parameters in float32, "
                         "and let autocast lower the precision."
                     )
-                values = gradient._values() if gradient.is_sparse else gradient
+                values = torch_internals.sparse_values(gradient) if gradient.is_sparse else gradient
                 # A sum is finite only if every term is.
                 sums[values.device].append(values.mul_(factor).sum(dtype=torch.float32))
         # On the CPU, because `update` would fetch them there without waiting for the copy.

@@ -1,0 +1,1 @@
+"""Mixed precision: which dtype to cast to, casting on a plug-in's device, and loss scaling."""

@@ -1,0 +1,65 @@
+"""The dtype that `autocast` casts to, worked out once for each request and device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
+
+from .. import torch_internals
+from ..lazy_torch import torch
+
+if TYPE_CHECKING:
+    from ..accelerator import Accelerator
+
+Precision: TypeAlias = "torch.dtype | Literal['fastest'] | None"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Context(Protocol):
+    """A context manager that also decorates functions."""
+
+    def __enter__(self) -> Any: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None, /
+    ) -> bool | None: ...
+    def __call__(self, function: _Function, /) -> _Function: ...
+
+
+@contextmanager
+def no_casting() -> Iterator[None]:
+    yield
+
+
+def named_dtype(request: Precision) -> torch.dtype | None:
+    """Return the dtype that a request names, or None if it leaves the choice to the backend."""
+    if request is None or type(request) is torch.dtype:
+        return request
+    if isinstance(request, str) and request.strip().lower() == "fastest":
+        return None
+    raise TypeError(f"dtype must be 'fastest' or a torch.dtype, such as torch.float16, not {request!r:.60}.")
+
+
+def choose(accelerator: Accelerator, request: Precision) -> torch.dtype:
+    """Answer a request, or raise. torch would only warn about a dtype that it cannot cast to."""
+    module = getattr(torch, accelerator.device_type, None)
+    supported = getattr(module, "get_amp_supported_dtype", lambda: [torch.bfloat16, torch.float16])()
+    dtype = named_dtype(request)
+    accelerator.device()  # Raises if there is none.
+    if dtype is None:
+        dtype = torch.bfloat16 if accelerator.properties().supports_bfloat16 else torch.float16
+    if dtype is not torch.float32 and dtype not in supported:
+        raise ValueError(
+            f"{accelerator.name()} cannot autocast to {dtype}. "
+            f"Give {', '.join(map(str, supported))}, or torch.float32 for no casting."
+        )
+    return dtype
+
+
+def prepare(device_type: str) -> None:
+    if device_type == torch_internals.plugin_device_type():
+        from .kernels import register_kernels
+
+        register_kernels()

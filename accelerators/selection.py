@@ -1,0 +1,69 @@
+"""`Accelerator.select_device`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from ..utilities.launchers import current_rank
+from ..utilities.launchers.seats import seat_of
+from .lazy_torch import torch
+from .local_rank import searched_index
+from .once import warn_once
+from .options import SearchOptions, check_options
+
+if TYPE_CHECKING:
+    from .accelerator import Accelerator
+
+_rank_indices: dict[tuple[int, str], int] = {}  # By process and backend.
+_lock = threading.Lock()
+
+
+def select_device(accelerator: Accelerator, options: SearchOptions) -> torch.device:
+    check_options("select_device", options, SearchOptions.__annotations__)
+    accelerator.find_usable_devices(0, **options)  # Refuses a bad value, even if no search follows.
+    device = accelerator.device(_choose(accelerator, options))
+    accelerator.setup_device(device)
+    _make_default(accelerator, device)
+    return device
+
+
+def _choose(accelerator: Accelerator, options: SearchOptions) -> int:
+    def find(count: int) -> list[int]:
+        return accelerator.find_usable_devices(count, **options)
+
+    if accelerator.device_type == "cpu":  # Any number of ranks may share it.
+        return find(1)[0]
+    if accelerator._given_index is not None:
+        _warn_if_shared(accelerator, accelerator._given_index)
+        return accelerator._given_index
+    # A rank keeps its device, since the others may not be there to search with it again.
+    key = os.getpid(), accelerator.name()
+    if key not in _rank_indices:
+        visible = accelerator.auto_device_count()
+        index = searched_index(accelerator.name(), visible, find, must_search=bool(options))
+        if index is None:
+            return find(1)[0]
+        _rank_indices[key] = index
+    return _rank_indices[key]
+
+
+def _warn_if_shared(accelerator: Accelerator, index: int) -> None:
+    rank = current_rank()
+    seat = rank and seat_of(rank, accelerator.auto_device_count(), os.environ)
+    # get_accelerator(f"cuda:{local_rank}") is right. If all give one index, all but one of them warn.
+    if seat and seat.peers != 1 and (seat.peers or seat.position) and index != seat.position:
+        name = accelerator.name()
+        warn_once(
+            f"Local rank {seat.position} was told to use {name}:{index}. If all on this node were, they "
+            f"share that device. With get_accelerator({name!r}), each gets its own."
+        )
+
+
+def _make_default(accelerator: Accelerator, device: torch.device) -> None:
+    """Threads that share an instance and chose different devices each keep to their current one."""
+    with _lock:
+        chosen = {thread: index for thread, index in accelerator._selected.items() if thread.is_alive()}
+        accelerator._selected = chosen = chosen | {threading.current_thread(): device.index}
+        accelerator._default_index = device.index if len(set(chosen.values())) == 1 else None
