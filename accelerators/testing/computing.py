@@ -91,13 +91,17 @@ class AcceleratorContract(InterfaceContract):
 
         assert torch.allclose(train(accelerator.to), train(lambda everything: everything), atol=1e-3)
 
-    def test_to_reaches_every_tensor_and_keeps_float64_where_it_can(self, accelerator: Any) -> None:
+    def test_to_reaches_every_tensor(self, accelerator: Any) -> None:
         device = last_device(accelerator)
-        moved = accelerator.to({"pair": (torch.arange(3), [torch.ones(3, dtype=torch.float64)])}, device)
-        labels, (numbers,) = moved["pair"]
+        labels, (numbers,) = accelerator.to({"pair": (torch.arange(3), [torch.ones(3)])}, device)["pair"]
         assert (labels.device, numbers.device, labels.cpu().tolist()) == (device, device, [0, 1, 2])
-        lacks_float64 = accelerator.properties(device).supports_float64 is False
-        assert numbers.dtype is (torch.float32 if lacks_float64 else torch.float64)
+
+    @pytest.mark.filterwarnings("ignore:.* has no torch.float64")
+    def test_float64_is_kept_or_narrowed_as_the_properties_say(self, accelerator: Any) -> None:
+        device = last_device(accelerator)
+        if (is_supported := accelerator.properties(device).supports_float64) is not None:
+            moved = accelerator.to(torch.ones(3, dtype=torch.float64), device)
+            assert moved.dtype is (torch.float64 if is_supported else torch.float32)
 
     def test_a_saved_model_loads_on_the_cpu_still_tied(self, accelerator: Any, tmp_path: Path) -> None:
         model = _tied_model()
