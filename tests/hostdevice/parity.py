@@ -119,7 +119,7 @@ def check_casts_happen_only_on_the_way_to_the_device():
 
 def check_devices_do_not_mix():
     tensor = counting(3)
-    for other in (torch.ones(3), torch.ones(3, device="privateuseone")):
+    for other in (torch.ones(3), torch.ones(3, device="privateuseone"), tensor.new(3)):
         with pytest.raises(RuntimeError, match="same device"):
             tensor + other
     assert (torch.tensor(1.0) + tensor).device == DEVICE
@@ -232,6 +232,7 @@ def status_of(function, *arguments):
     child = context.Process(target=function, args=arguments)
     child.start()
     child.join()
+    print(function.__name__, *arguments, "ended with", child.exitcode, flush=True)
     return child.exitcode
 
 
