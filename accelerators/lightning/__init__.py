@@ -1,8 +1,29 @@
-"""Arguments that put Lightning's Trainer or Fabric on any accelerator.
+"""Lightning's Trainer and Fabric on any accelerator.
 
 Registering an accelerator is not enough: Lightning would train on the CPU, or in float32, in silence.
 """
 
-from .arguments import fabric_kwargs, trainer_kwargs
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["fabric_kwargs", "trainer_kwargs"]
+from .arguments import fabric_kwargs, trainer_kwargs
+from .deriving import derive
+from .packages import FABRIC, TRAINER, find_package
+
+__all__ = ["Fabric", "Trainer", "fabric_kwargs", "trainer_kwargs"]
+
+if TYPE_CHECKING:
+    from .fabric import Fabric
+    from .trainer import Trainer
+else:
+
+    def __getattr__(name: str) -> type:
+        # On first use, since it imports Lightning, from the distribution that the caller uses.
+        if name not in ("Fabric", "Trainer"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        theirs = find_package(FABRIC if name == "Fabric" else TRAINER, [])
+        ours = import_module(f"{__name__}.{name.lower()}")
+        return derive(getattr(ours, name), getattr(theirs, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

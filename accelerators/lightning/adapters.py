@@ -1,45 +1,18 @@
-"""What Lightning's classes lack on a device that it does not know, as mixins.
-
-Their bases come from whichever distribution the caller uses, so `derive` joins the two at run time.
-"""
+"""What Lightning's classes lack on a device that it does not know, as mixins for `derive`."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ..accelerator import Accelerator
-from .parameters import follow_parameters, tracking_parameters
-
-if TYPE_CHECKING:
-    _Lightning = Any
-else:
-    _Lightning = object
+from ..moving import move_module
+from .deriving import Derived
 
 
-@functools.cache
-def derive(mixin: Any, base: Any, backend: Any = None) -> Any:
-    name = backend.__name__ if backend else base.__name__
-    members = {"_recipe": (mixin, base, backend), "_base_module": sys.modules[base.__module__]}
-    return type(name, (mixin, base), {"__module__": __name__, "backend_class": backend, **members})
-
-
-def _blank(*recipe: Any) -> object:
-    return object.__new__(derive(*recipe))
-
-
-class _Derived(_Lightning):  # type: ignore[misc]
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Spawned ranks cannot import a class that was built at run time.
-        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        return _blank, self._recipe, state
-
-
-class AcceleratorAdapter(_Derived):
+class AcceleratorAdapter(Derived):
     """Lightning calls the first five members on the class, so each backend has its own."""
 
     backend_class: type[Accelerator]
@@ -84,7 +57,7 @@ class AcceleratorAdapter(_Derived):
         self.backend.teardown()
 
 
-class HostCheckpoints(_Derived):
+class HostCheckpoints(Derived):
     """Saves tensors from the CPU, since `load_from_checkpoint` cannot restore another device's."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
@@ -104,28 +77,25 @@ def _to_cpu(value: Any) -> Any:
     return value
 
 
-class _Placement(_Derived):
+class _Placement(Derived):
+    """Moves the model before Lightning does, whose `Module.to` would replace the parameters."""
+
     def model_to_device(self) -> None:  # Trainer
-        with tracking_parameters(self.lightning_module):
-            super().model_to_device()
+        move_module(self.lightning_module, self.root_device)
+        super().model_to_device()
 
     def module_to_device(self, module: torch.nn.Module) -> None:  # Fabric
-        with tracking_parameters(module):
-            super().module_to_device(module)
+        move_module(module, self.root_device)
 
     def setup_optimizer(self, optimizer: torch.optim.Optimizer) -> Any:  # Fabric
-        follow_parameters(optimizer)
+        if optimizer.state:  # As Adagrad has from the start. Loading puts it where each parameter now is.
+            optimizer.load_state_dict(optimizer.state_dict())
         return super().setup_optimizer(optimizer)
 
-    def setup_optimizers(self, trainer: Any) -> None:  # Trainer, whose model may return one built earlier.
-        super().setup_optimizers(trainer)
-        for optimizer in self.optimizers:
-            follow_parameters(optimizer)
-
     def teardown(self) -> None:
-        # Trainer moves the model back to the CPU.
-        with tracking_parameters(getattr(self, "lightning_module", None)):
-            super().teardown()
+        if (module := getattr(self, "lightning_module", None)) is not None:  # Trainer
+            move_module(module, torch.device("cpu"))
+        super().teardown()
 
 
 class SingleDevice(_Placement):

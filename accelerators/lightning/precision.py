@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from ..accelerator import Accelerator
 from ..lazy_torch import torch
 
+FASTEST = "mixed"
+
 _ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
-_PORTABLE = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", "64-true")
+_PORTABLE = (FASTEST, "16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", "64-true")
 _CUDA_ONLY = ("transformer-engine", "transformer-engine-float16")
 
 
@@ -23,11 +26,43 @@ def parse_precision(precision: object, backend: Accelerator) -> str | None:
     return name
 
 
+def fastest_precision(backend: Accelerator, indices: list[int]) -> str:
+    """Return Lightning's name for `autocast("fastest")`. If one device lacks bfloat16, all use float16."""
+    dtypes = set()
+    for index in indices:
+        pinned = copy.copy(backend)  # Making a GPU current instead would start CUDA, and forbid a fork.
+        pinned._default_index = index
+        dtypes.add(pinned.autocast_dtype("fastest"))
+    if torch.float32 in dtypes:
+        return "32-true"
+    return "16-mixed" if torch.float16 in dtypes else "bf16-mixed"
+
+
 def autocast_dtype(precision: str | None) -> torch.dtype | None:
     return {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}.get(precision or "")
 
 
-def check_precision(precision: str | None, backend: Accelerator, indices: list[int]) -> None:
+def settle_precision(package: Any, arguments: dict[str, Any], backend: Accelerator) -> str | None:
+    """Move a mixed precision into a plug-in, and return the precision that will apply."""
+    precision: str | None = arguments["precision"]
+    own = next((each for each in arguments["plugins"] if isinstance(each, package.plugins.Precision)), None)
+    if own is not None:
+        if precision is not None:
+            raise ValueError(f"Give precision={precision!r} or the plug-in {type(own).__name__}, not both.")
+        if isinstance(own, package.plugins.MixedPrecision) and own.device != backend.device_type:
+            raise ValueError(
+                f"This MixedPrecision casts on {own.device}, so {backend.name()} would run in float32. "
+                f"Give precision={own.precision!r} instead."
+            )
+        precision = own.precision
+    _check_precision(precision, backend, arguments["devices"])
+    if own is None and precision and autocast_dtype(precision):
+        arguments["plugins"].append(_mixed_precision(package, precision, backend, arguments["devices"]))
+        arguments["precision"] = None
+    return precision
+
+
+def _check_precision(precision: str | None, backend: Accelerator, indices: list[int]) -> None:
     """Raise where torch would warn and go on in float32, or fail in the first step."""
     if dtype := autocast_dtype(precision) or (torch.bfloat16 if precision == "bf16-true" else None):
         backend.autocast(dtype)
@@ -36,7 +71,7 @@ def check_precision(precision: str | None, backend: Accelerator, indices: list[i
             raise ValueError(f"{backend.name()}:{index} has no float64. Choose precision='32-true'.")
 
 
-def mixed_precision(package: Any, precision: str, backend: Accelerator, indices: list[int]) -> Any:
+def _mixed_precision(package: Any, precision: str, backend: Accelerator, indices: list[int]) -> Any:
     """Return Lightning's plug-in, which by itself would autocast on CUDA."""
     scaler = None
     if precision == "16-mixed":

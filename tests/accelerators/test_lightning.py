@@ -20,14 +20,17 @@ ON_EVERY_TORCH = [
     *calls("check_", BOTH[:1], pytest.mark.every_torch),
     *calls("example_", marks=pytest.mark.every_torch),
 ]
+ON_THE_NEWEST = [*calls("check_", BOTH[1:]), *calls("unified_"), *calls("mocked_")]
 
 
-@pytest.mark.parametrize("call", ON_EVERY_TORCH + calls("check_", BOTH[1:]) + calls("mocked_"), ids="-".join)
+@pytest.mark.parametrize("call", ON_EVERY_TORCH + ON_THE_NEWEST, ids="-".join)
 def test_with_the_directml_stand_in(compiler, request, call):
     child_checks.verify(request, CHECKS, hostdevice.environment)
 
 
-@pytest.mark.parametrize("call", calls("ddp_", BOTH) + calls("spawn_", BOTH[1:]), ids="-".join)
+@pytest.mark.parametrize(
+    "call", calls("ddp_", BOTH) + calls("spawn_", BOTH[1:]) + calls("launched_"), ids="-".join
+)
 def test_on_two_devices_of_a_plugin(with_toy_plugin, request, call):
     child_checks.verify(request, CHECKS, with_toy_plugin)
 
@@ -41,7 +44,8 @@ def test_missing_lightning_names_the_package():
 def test_on_cuda_counts_and_auto_mean_usable_gpus(machine):
     busy = {"processes": [{"memory_mib": 40_000, "type": "compute"}]}
     lab = machine({"gpus": [busy, {}, busy, {}]})
-    ask = "from anydevice.accelerators.lightning import *\n{}\nsay(attempt(lambda: {}))".format
+    imports = "from anydevice.accelerators.lightning import fabric_kwargs, trainer_kwargs"
+    ask = (imports + "\n{}\nsay(attempt(lambda: {}))").format
 
     def devices(call, before=""):
         answer = lab.python(ask(before, call)).said[0]

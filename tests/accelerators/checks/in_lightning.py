@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import pickle
 import re
 import runpy
 import socket
@@ -12,17 +13,20 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import hostdevice
 import lightning
 import pytest
 import pytorch_lightning
 import torch
 import vendor_mocks
 from child_checks import in_fork
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.tuner import Tuner
 from pytest_mock import MockerFixture
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, TensorDataset
 
-from anydevice.accelerators import get_accelerator
+from anydevice.accelerators import Accelerator, get_accelerator
 from anydevice.accelerators.lightning import fabric_kwargs, trainer_kwargs
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -204,9 +208,194 @@ def check_the_only_imported_distribution_is_chosen(package):
     assert type(trainer_kwargs("directml")["strategy"]).__mro__[-3].__module__.startswith(f"{package}.")
 
 
-def in_two_ranks(function, *arguments):
+def our(name, package="lightning"):
+    """Return our Trainer or Fabric, as a program gets it that has imported this distribution."""
+    _named = import_module(FABRICS[package] if name == "Fabric" else package)
+    return getattr(import_module("anydevice.accelerators.lightning"), name)
+
+
+def check_trainer_takes_a_name_or_an_instance_and_mixed(package):
+    for accelerator in (" DirectML:1", get_accelerator("directml:1")):
+        model = MODELS[package]()
+        trainer = our("Trainer", package)(accelerator=accelerator, precision=" Mixed", max_epochs=4, **QUIET)
+        trainer.fit(model, batches())
+        assert model.seen == {("privateuseone:1", torch.float16, True)}
+        assert model.losses[-1] < model.losses[0] / 100
+
+
+def check_fabric_takes_a_name_and_mixed(package):
+    fabric, module = our("Fabric", package)(accelerator="dml", precision="mixed"), MODELS[package]()
+    losses = run_fabric(fabric, *fabric.setup(module, module.configure_optimizers()))
+    assert module.seen == {("privateuseone:0", torch.float16, True)} and losses[-1] < losses[0] / 100
+
+
+def check_one_result_serves_several_trainers(package):
+    trainer_class, models = import_module(package).Trainer, [MODELS[package](), MODELS[package]()]
+    arguments = trainer_kwargs(get_accelerator("directml"), precision="mixed")
+    trainers = [trainer_class(**arguments, max_epochs=1, **QUIET) for _ in models]
+    for trainer, model in zip(trainers, models, strict=True):
+        trainer.fit(model, batches())
+    assert [trainer.lightning_module for trainer in trainers] == models
+    assert models[0].losses == models[1].losses  # Neither has inherited the other's scale.
+
+
+class Hungry(UnifiedModel):
+    batch_size = 2
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(torch.ones(512, 4), torch.ones(512, 1)), self.batch_size)
+
+    val_dataloader = train_dataloader
+
+    def training_step(self, batch):
+        torch.empty(len(batch[0]), 2**20, dtype=torch.uint8, device=self.device)
+        return super().training_step(batch)
+
+
+def unified_the_batch_size_finder_backs_off():
+    trainer = our("Trainer")(accelerator="directml", **QUIET)
+    hostdevice.set_memory_limit(20 * 2**20)
+    assert Tuner(trainer).scale_batch_size(Hungry(), steps_per_trial=1) == 16
+
+
+def unified_mixed_on_the_cpu_is_what_autocast_finds_fastest():
+    trainer = our("Trainer")(accelerator="cpu", precision="mixed", **QUIET)
+    names = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed"}
+    assert trainer.precision == names[get_accelerator("cpu").autocast_dtype("fastest")]
+
+
+def unified_what_is_lightnings_own_is_passed_on():
+    trainer_class, theirs = our("Trainer"), lightning.pytorch.accelerators.CPUAccelerator()
+    assert trainer_class(accelerator=theirs, **QUIET).accelerator is theirs
+    strategy = lightning.pytorch.strategies.SingleDeviceStrategy("cpu", accelerator=theirs)
+    assert trainer_class(strategy=strategy, **QUIET).strategy is strategy
+    assert (
+        str(trainer_class(**trainer_kwargs("directml:1"), **QUIET).strategy.root_device) == "privateuseone:1"
+    )
+    with pytest.raises(ModuleNotFoundError, match="torch_xla"):
+        trainer_class(accelerator="tpu")
+    with pytest.raises(ValueError, match="directml"):
+        trainer_class(accelerator="directlm")
+    with pytest.raises(TypeError, match="max_epoch"):
+        trainer_class(accelerator="cpu", max_epoch=1)
+
+
+class OwnTrainer(our("Trainer")):
+    pass
+
+
+def unified_a_subclass_survives_the_pickling_that_spawning_does():
+    copied = pickle.loads(pickle.dumps(OwnTrainer(accelerator="directml:1", **QUIET)))
+    assert type(copied) is OwnTrainer and copied.strategy.root_device.index == 1
+
+
+class WrittenForLightning(Accelerator):
+    def __init__(self):
+        self.calls = []
+
+    def setup_device(self, device):
+        self.calls.append(str(device))
+
+    def teardown(self):
+        self.calls.append("teardown")
+
+    parse_devices = staticmethod(lambda devices: devices)
+    get_parallel_devices = staticmethod(lambda devices: [torch.device("cpu", index) for index in devices])
+    auto_device_count = staticmethod(lambda: 1)
+    is_available = staticmethod(lambda: True)
+    name = staticmethod(lambda: "own")
+
+
+def unified_an_accelerator_written_for_lightning_trains():
+    accelerator, model = WrittenForLightning(), UnifiedModel()
+    our("Trainer")(accelerator=accelerator, precision="bf16-mixed", max_steps=1, **QUIET).fit(
+        model, batches()
+    )
+    assert accelerator.calls == ["cpu:0", "teardown"] and model.seen == {("cpu", torch.bfloat16, True)}
+
+
+def unified_lightnings_variables_give_defaults():
+    os.environ.update(
+        PL_TRAINER_ACCELERATOR="directml:1", PL_TRAINER_MAX_EPOCHS="7", PL_TRAINER_MAX_STEPS="9"
+    )
+    trainer = our("Trainer")(max_steps=3, **QUIET)
+    assert (trainer.strategy.root_device.index, trainer.max_epochs, trainer.max_steps) == (1, 7, 3)
+
+
+class Spiral(UnifiedModel):
+    def __init__(self):
+        super().__init__()
+
+    def train_dataloader(self):
+        return batches()
+
+
+def unified_lightning_cli_takes_flags_and_yaml_and_its_own_output():
+    sys.argv = sys.argv[:1]
+
+    def fit(*arguments):
+        cli = LightningCLI(Spiral, trainer_class=our("Trainer"), args=["fit", *arguments])
+        assert cli.model.seen == {("privateuseone:1", torch.float16, True)} and len(cli.model.losses) == 3
+        return Path(cli.trainer.log_dir, "config.yaml")
+
+    flags = "accelerator=directml", "devices=[1]", "precision=mixed", "max_steps=3"
+    fit("--config", str(fit(*(f"--trainer.{flag}" for flag in flags))))
+    Path("instance.yaml").write_text("""
+        trainer:
+          accelerator: {class_path: anydevice.accelerators.DirectMLAccelerator, init_args: {index: 1}}
+          precision: 16
+          max_steps: 3
+    """)
+    fit("--config", "instance.yaml")
+
+
+def unified_the_flags_of_fabric_run_are_heeded():
+    os.environ.update(LT_CLI_USED="1", LT_DEVICES="1", LT_PRECISION="16-mixed")
+    fabric_class = our("Fabric")
+    for fabric in (lightning.Fabric(**fabric_kwargs("directml:1")), fabric_class(accelerator="directml:1")):
+        assert (str(fabric.device), fabric.strategy.precision.device) == ("privateuseone:1", "privateuseone")
+    with pytest.raises(ValueError, match="devices=2, and `fabric run` --devices 1"):
+        fabric_class(accelerator="directml", devices=2)
+
+
+def as_slurm_task(local_rank, tasks, **more):
+    os.environ.update(
+        SLURM_JOB_ID="1", SLURM_STEP_ID="0", SLURM_NODEID="0", SLURM_STEP_TASKS_PER_NODE=str(tasks)
+    )
+    os.environ.update(SLURM_LOCALID=str(local_rank), SLURM_PROCID=str(local_rank), SLURM_NTASKS=str(tasks))
+    os.environ.update(more)
+
+
+def unified_tasks_train_alone_only_when_told_to():
+    as_slurm_task(1, 2)
+    with pytest.raises(ValueError, match=r"would train alone.*'ddp'.*'single_device'"):
+        trainer_kwargs("cpu", 1)
+    with pytest.raises(ValueError, match="Slurm started 2 of the ranks on this node, and devices=3"):
+        trainer_kwargs("cpu", 3)
+    assert new_trainer("lightning", "cpu", strategy="single_device").world_size == 1
+    joined = new_trainer("lightning", "cpu", 1, strategy="ddp")
+    assert joined.distributed_sampler_kwargs == {"num_replicas": 2, "rank": 1}
+
+
+def unified_a_forgotten_num_nodes_is_refused():
+    as_slurm_task(0, 1, SLURM_NTASKS="2", MASTER_ADDR="127.0.0.1")
+    with pytest.raises(ValueError, match="Give num_nodes=2"):
+        new_trainer("lightning", "cpu").fit(UnifiedModel(), batches())
+
+
+def unified_a_sole_slurm_task_starts_its_own_ranks():
+    as_slurm_task(0, 1)
+    trainer = new_trainer("lightning", "cpu", 2)
+    assert trainer.world_size == 2 and not trainer.strategy.cluster_environment.creates_processes_externally
+
+
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+        return server.getsockname()[1]
+
+
+def in_two_ranks(function, *arguments):
+    port = free_port()
 
     def rank(number):
         os.environ.update(LOCAL_RANK=str(number), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
@@ -247,9 +436,24 @@ def ddp_fabric_keeps_ranks_in_step(package):
     in_two_ranks(rank)
 
 
+def launched_by_fabric_run():
+    Path("script.py").write_text("""if True:
+        import torch
+        from anydevice.accelerators.lightning import Fabric
+        fabric = Fabric(accelerator="toy")
+        output = fabric.setup(torch.nn.Linear(1, 1))(torch.ones(1, device=fabric.device))
+        seen = fabric.world_size, str(output.device), fabric.strategy.precision.precision, output.item()
+        torch.save(seen, f"rank{fabric.global_rank}")
+    """)
+    flags = ["--devices=2", "--precision=16-mixed", f"--main-port={free_port()}"]
+    import_module("lightning.fabric.cli")._main(["run", *flags, "script.py"], standalone_mode=False)
+    seen = [torch.load(f"rank{rank}") for rank in (0, 1)]
+    assert seen == [(2, f"privateuseone:{rank}", "16-mixed", seen[0][3]) for rank in (0, 1)]
+
+
 def spawn_trainer_returns_trained_weights(package):
-    model = MODELS[package]()
-    new_trainer(package, "toy", 2, "16-mixed", strategy="ddp_spawn", epochs=8).fit(model, batches())
+    model, options = MODELS[package](), {"strategy": "ddp_spawn", "max_epochs": 8, **QUIET}
+    our("Trainer", package)(accelerator="toy", devices=2, precision=16, **options).fit(model, batches())
     assert model(torch.ones(4)).item() == pytest.approx(4, abs=0.2)
 
 

@@ -1,0 +1,99 @@
+"""Turning `devices=` into the indices, or on the CPU the count, that Lightning is given."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from ...utilities.device_parser import parse_selection
+from ...utilities.exceptions import warn
+from ...utilities.launchers import Launcher, Rank
+from ...utilities.launchers.searching import searching_rank
+from ...utilities.launchers.seats import seat_of
+from ..accelerator import Accelerator
+from ..cpu import CPUAccelerator
+from ..local_rank import searched_index
+from .strategies import can_distribute
+
+
+class Placement(NamedTuple):
+    devices: Any
+    own_among: int | None = None  # If `devices` is this rank's alone: how many ranks the node has.
+
+
+def place_alone(backend: Accelerator, devices: Any, local_ranks: int | None) -> Placement:
+    """Choose for a process that trains alone, or for the ranks that Lightning starts."""
+    selection = _selection(backend, devices)
+    if selection == -1 and local_ranks:  # With fewer devices than ranks, each rank would train alone.
+        selection = local_ranks
+    if isinstance(backend, CPUAccelerator):
+        return Placement(backend.parse_devices(selection))
+    if isinstance(selection, list):
+        return Placement(list(backend.parse_devices(selection)))
+    if selection != -1:
+        return Placement(backend.find_usable_devices(selection))
+    wants_all = not (isinstance(devices, str) and devices.strip().lower() == "auto")
+    if not wants_all and (_is_notebook() or not can_distribute(backend)):
+        return Placement(backend.find_usable_devices(1))
+    count = len(backend.find_usable_devices(-1))
+    # Only a count takes a lease, and says why if nothing is usable.
+    return Placement(backend.find_usable_devices(max(count, 1)))
+
+
+def place_in_world(backend: Accelerator, devices: Any, rank: Rank) -> Placement:
+    """Choose for one of the ranks that torchrun, Slurm or MPI started."""
+    selection, ranks = _selection(backend, devices), rank.local_size
+    if ranks is None:
+        raise ValueError(
+            f"{rank.launcher.value} does not tell how many ranks this node has. If a script sets "
+            "LOCAL_RANK, leave that to the launcher."
+        )
+    if (len(selection) if isinstance(selection, list) else selection) not in (-1, 1, ranks):
+        raise ValueError(
+            f"{rank.launcher.value} started {ranks} of the ranks on this node, and devices={devices!r:.60} "
+            "does not give each one device. Leave devices out, or start one rank for each."
+        )
+    if isinstance(backend, CPUAccelerator):
+        return Placement(ranks)
+    if isinstance(selection, list):
+        return Placement(list(backend.parse_devices(selection)), None if len(selection) == ranks else ranks)
+    visible = backend.auto_device_count()
+    seat = seat_of(rank, visible)
+    if ranks == 1 or (searching_rank() and seat and seat.peers == ranks and not seat.may_share):
+        return Placement(backend.find_usable_devices(ranks))
+    own = searched_index(backend.name(), visible, backend.find_usable_devices, must_search=True)
+    return Placement([own], ranks)
+
+
+def trains_alone(backend: Accelerator, devices: Any, strategy: Any, rank: Rank) -> bool:
+    """Say whether a rank was asked to ignore the others. One device may mean that, or one for each."""
+    selection = _selection(backend, devices)
+    names_one = selection == 1 or (isinstance(selection, list) and len(selection) == 1)
+    if strategy == "auto" and names_one and rank.local_size != 1:
+        advice = (
+            f"With one device named, each of the ranks that {rank.launcher.value} started would train alone. "
+            "Give strategy='ddp' for one job, or strategy='single_device' for separate ones."
+        )
+        if rank.launcher is Launcher.SLURM:  # Where "one GPU" is how each task's share is asked for.
+            raise ValueError(advice)
+        warn(advice)
+        return True
+    return strategy == "single_device" or not (
+        isinstance(strategy, str) or hasattr(strategy, "parallel_devices")
+    )
+
+
+def _selection(backend: Accelerator, devices: Any) -> int | list[int]:
+    selection, fixed = parse_selection(devices), backend._default_index
+    if fixed is None or isinstance(backend, CPUAccelerator):
+        return selection
+    if selection not in (-1, 1, [fixed]):
+        raise ValueError(
+            f"{backend.name()}:{fixed} names one device, and devices={devices!r:.60} others. "
+            "Leave out the index or the devices."
+        )
+    return [fixed]
+
+
+def _is_notebook() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive)
