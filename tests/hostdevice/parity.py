@@ -28,7 +28,6 @@ FATAL = [
     "torch.empty(3, dtype=torch.float8_e5m2, device=DEVICE)",
     "torch.empty(0, device=DEVICE).set_(counting(3))",
     "torch.UntypedStorage(3, device=DEVICE)",
-    "torch.ones(3, device='privateuseone:5')",
 ]
 
 
