@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 from ..utilities.lazy import exporter
 
 if TYPE_CHECKING:
-    from ..utilities.api import find_usable_cuda_devices
+    from ..utilities.api import find_usable_cuda_devices, is_cuda_available, num_cuda_devices
     from ..utilities.exceptions import AcceleratorUnavailableError, DevicesUnavailableError
-    from ..utilities.search.counting import is_cuda_available, num_cuda_devices
     from .accelerator import Accelerator
     from .cpu import CPUAccelerator
     from .cuda import CUDAAccelerator
@@ -37,8 +36,8 @@ else:
             "XPUAccelerator": ".xpu",
             "find_usable_cuda_devices": "..utilities.api",
             "get_accelerator": ".registry",
-            "is_cuda_available": "..utilities.search.counting",
-            "num_cuda_devices": "..utilities.search.counting",
+            "is_cuda_available": "..utilities.api",
+            "num_cuda_devices": "..utilities.api",
             "redirect_cuda": ".redirect",
         },
     )

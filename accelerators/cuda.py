@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..utilities.api import find_usable_cuda_devices
-from ..utilities.search.counting import is_cuda_available, num_cuda_devices, visible_inventory
+from ..utilities.api import find_usable_cuda_devices, is_cuda_available, num_cuda_devices
+from ..utilities.search.scanning import known_inventory
 from ..utilities.system.host import host_memory, torch_build
+from ..utilities.vendors.choice import cuda_vendor
 from . import torch_internals
 from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties, Problem
@@ -38,8 +39,8 @@ class CUDAAccelerator(NativeAccelerator):
     @classmethod
     def unavailable_reason(cls) -> str | None:
         if not num_cuda_devices():
-            inventory = visible_inventory()
-            return inventory.problem and Problem(inventory.problem, broken=inventory.faulty)
+            problem = known_inventory(cuda_vendor()).problem
+            return None if problem is None else Problem(problem.text, broken=problem.is_fault)
         build = torch_build()
         if not (build.cuda or build.hip):
             installed = (
@@ -76,7 +77,7 @@ class CUDAAccelerator(NativeAccelerator):
     def properties(self, device: Device = None) -> DeviceProperties:
         """Describe a GPU. Before CUDA has started, this does not start it."""
         index = self.device(device).index
-        gpu = visible_inventory(measure=True).visible[index]
+        gpu = known_inventory(cuda_vendor(), usage=True).visible[index]
         return DeviceProperties(
             name=gpu.name,
             total_memory=gpu.capacity,

@@ -62,7 +62,7 @@ def simulated(rounds):
     )
     print(f"Simulated driver; medians of {rounds} interleaved rounds.")
     compare("2 GPUs, realistic: ours / Lightning", median[2], median["lightning"], 0.1)
-    compare("2 GPUs, realistic: ours / the floor", median[2], median["floor"], 1.4)
+    compare("2 GPUs, realistic: ours / the floor", median[2], median["floor"], 1.3)
     compare("2 GPUs, idle-8xh100: ours / nvitop", median["idle"], median["nvitop"], 1)
     compare("realistic: 8 GPUs / 1", median[8], median[1], 1.25)
     compare("realistic: anydevice run / the Python call", median["run"], median[1], 1.25)

@@ -12,7 +12,7 @@ import pytest
 from machine import ANYDEVICE, JOB, ROOT, Machine
 
 from anydevice.utilities import list_cuda_devices
-from anydevice.utilities.vendors.device import Gpu
+from anydevice.utilities.vendors.device import Device
 from anydevice.utilities.vendors.nvidia.masks import read_mask
 
 pytestmark = pytest.mark.gpu
@@ -91,8 +91,8 @@ def test_each_mask_spelling(host, devices, spelling):
         r"[^,\s]+", host.run(sys.executable, JOB, "--gib=0", "--seconds=0", **variables).stdout
     )
     assert host.ask("num_cuda_devices()", **variables) == len(shown)
-    everything = [Gpu(device.uuid, device.nvml_index) for device in list_cuda_devices()]
-    assert [each.uuid for each in read_mask(mask, everything).gpus] == shown
+    everything = [Device(device.uuid, number=device.nvml_index) for device in list_cuda_devices()]
+    assert [each.id for each in read_mask(mask, everything).devices] == shown
 
 
 def test_a_search_leaves_no_context_and_fork_stays_safe(host):

@@ -5,12 +5,18 @@ from typing import TYPE_CHECKING
 from .lazy import exporter
 
 if TYPE_CHECKING:
-    from .api import cuda_environ, find_usable_cuda_devices
+    from .api import (
+        cuda_environ,
+        find_usable_cuda_devices,
+        is_cuda_available,
+        list_cuda_devices,
+        num_cuda_devices,
+        reserve_cuda_devices,
+    )
     from .exceptions import AcceleratorUnavailableError, DevicesUnavailableError
     from .fork_safety import fork_safe_cuda_checks
-    from .search.counting import is_cuda_available, num_cuda_devices
-    from .search.listing import DeviceInfo, list_cuda_devices
-    from .search.reservation import Reservation, reserve_cuda_devices
+    from .search.listing import DeviceInfo
+    from .search.reservation import Reservation
 else:
     __getattr__ = exporter(
         __name__,
@@ -22,10 +28,10 @@ else:
             "cuda_environ": ".api",
             "find_usable_cuda_devices": ".api",
             "fork_safe_cuda_checks": ".fork_safety",
-            "is_cuda_available": ".search.counting",
-            "list_cuda_devices": ".search.listing",
-            "num_cuda_devices": ".search.counting",
-            "reserve_cuda_devices": ".search.reservation",
+            "is_cuda_available": ".api",
+            "list_cuda_devices": ".api",
+            "num_cuda_devices": ".api",
+            "reserve_cuda_devices": ".api",
         },
     )
 

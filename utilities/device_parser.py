@@ -28,6 +28,8 @@ def parse_count(value: object) -> int:
     count = whole_number(value)
     if count is None:
         raise TypeError(f"num_devices must be an int, such as 2 or -1 for all, not {value!r:.60}.")
+    if abs(count) > MAX_DEVICES:
+        raise ValueError(f"num_devices is past the limit of {MAX_DEVICES}. Ask for fewer, or -1 for all.")
     if count < -1:
         raise ValueError(f"num_devices={count} is negative. Give a count, or -1 for all usable devices.")
     return count

@@ -25,6 +25,10 @@ class ImpossibleRequestError(DevicesUnavailableError):
     """Waiting would not help: too few of the devices are healthy and large enough."""
 
 
+class HostError(RuntimeError):
+    """This machine cannot give a search what it needs: a process, a descriptor or room on a disk."""
+
+
 def warn(message: str) -> None:
     """Warn at the line that called the library, however deep the call has gone."""
     frame, level = sys._getframe(), 1

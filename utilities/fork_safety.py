@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from .api import is_cuda_available, num_cuda_devices
 from .imports import after_import
-from .search.counting import is_cuda_available, num_cuda_devices
 from .system.host import torch_build
 
 

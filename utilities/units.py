@@ -54,11 +54,11 @@ def parse_size(value: object, what: str) -> Size:
             raise ValueError(f"{what}={value!r:.60} is not a size. Give {_SIZE_FORMS}.{hint}")
         number, unit = float(match[1]), match[2]
     elif isinstance(value, Real) and not isinstance(value, bool):
-        number, unit = float(value), ""
+        number, unit = _as_float(value), ""
     else:
         raise TypeError(f"{what} must be a number of bytes or {_SIZE_FORMS}, not {value!r:.60}.")
     if not 0 <= number < math.inf:
-        raise ValueError(f"{what}={value!r} must be finite and not negative. Give {_SIZE_FORMS}.")
+        raise ValueError(f"{what}={number:g} must be finite and not negative. Give {_SIZE_FORMS}.")
     if unit == "%":
         if number > 100:
             raise ValueError(f"{what}={value!r} is more than a whole device. Give at most 100%.")
@@ -82,9 +82,17 @@ def parse_seconds(value: object, what: str) -> float:
         return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{what} must be a number of seconds, or None for no limit, not {value!r:.60}.")
-    if not float(value) >= 0:
-        raise ValueError(f"{what}={value!r} must be 0 or more seconds, or None for no limit.")
-    return float(value)
+    seconds = _as_float(value)
+    if not seconds >= 0:
+        raise ValueError(f"{what}={seconds:g} must be 0 or more seconds, or None for no limit.")
+    return seconds
+
+
+def _as_float(value: Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:  # An int of over 300 digits.
+        return -math.inf if value < 0 else math.inf
 
 
 def format_bytes(count: int) -> str:

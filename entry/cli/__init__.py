@@ -9,7 +9,9 @@ import sys
 import warnings
 from importlib import import_module
 
+from .. import __version__
 from ..utilities.exceptions import DevicesUnavailableError, ImpossibleRequestError
+from .status import status
 
 __all__ = ["main"]
 
@@ -23,34 +25,53 @@ def main() -> int:
 
         return redirect.main(arguments[1:])
     options = _parser().parse_args(arguments)
-    warnings.showwarning = lambda message, *_, **__: print(f"anydevice: warning: {message}", file=sys.stderr)
+    warnings.showwarning = lambda message, *_, **__: status.say(f"warning: {message}")
     try:
-        status: int = import_module(f".{options.module}", __name__).main(options)
+        try:
+            return _run(options)
+        finally:
+            status.finish()
+    except KeyboardInterrupt:
+        return _die_of("SIGINT")
+    except BrokenPipeError:
+        return _die_of("SIGPIPE")
+
+
+def _run(options: argparse.Namespace) -> int:
+    try:
+        exit_status: int = import_module(f".{options.module}", __name__).main(options)
         if sys.stdout:
             sys.stdout.flush()
-    except (ValueError, RuntimeError) as error:
-        print(f"anydevice: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        raise
+    except (ValueError, RuntimeError, OSError) as error:
+        status.say(error)
         may_pass = isinstance(error, DevicesUnavailableError) and not isinstance(
             error, ImpossibleRequestError
         )
         return NOT_FREE if may_pass else WRONG_CALL
-    except KeyboardInterrupt:
-        return _die_of(signal.SIGINT)
-    except BrokenPipeError:
-        return _die_of(signal.SIGPIPE)
-    return status
+    return exit_status
 
 
-def _die_of(number: int) -> int:
+def _die_of(name: str) -> int:
     """A shell ends a loop only if the command died of the signal."""
+    number: int = getattr(signal, name, 13)  # Windows has no SIGPIPE.
     if sys.platform != "win32":
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
     return 128 + number
 
 
+def _count(text: str) -> int:
+    try:
+        return -1 if text.strip().lower() == "all" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"invalid int {text!r:.40}. Give a count, or all.") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="anydevice", description="Find, share and check GPUs.")
+    parser.add_argument("--version", action="version", version=f"anydevice {__version__}")
     commands = parser.add_subparsers(
         required=True, metavar="{list,find,run,doctor,redirect}", prog="anydevice"
     )
@@ -69,13 +90,15 @@ def _parser() -> argparse.ArgumentParser:
     command("redirect", "redirect", "run a CUDA-only script on another device")
     for searching in (find, run):
         searching.add_argument(
-            "-n", type=int, default=1, help="how many GPUs, or -1 for all usable (default 1)"
+            "-n", type=_count, default=1, help="how many GPUs, or all that are usable (default 1)"
         )
+        searching.add_argument("--model", metavar="NAME", help="only this model, as in A100 or 'A100,H100'")
         searching.add_argument("--min-free", metavar="SIZE", help="free memory on each, as in 20G or 90%%")
         searching.add_argument(
             "--allow-busy", action="store_true", help="take an occupied GPU if no other is left"
         )
     run.add_argument("--budget", metavar="SIZE", help="share each GPU with other jobs, using this much")
+    run.add_argument("--name", help="what others see the job as (default: its program)")
     run.add_argument("--timeout", metavar="TIME", help="give up after, say, 90s or 2h (default: never)")
     run.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="run through no shell"

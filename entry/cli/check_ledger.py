@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import os
-import stat
-
 from ..utilities.claims.ledger import Ledger, LedgerError
-from ..utilities.claims.record import Record
-from ..utilities.policy.request import LEASE
-from ..utilities.system import locks
-from ..utilities.system.host import read_text
-from .findings import ABSENT, FAULT, NOTE, OK, Finding
-
-_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
-_CONTAINER_VARIABLES = (
-    "container",
-    "KUBERNETES_SERVICE_HOST",
-    "APPTAINER_CONTAINER",
-    "SINGULARITY_CONTAINER",
-)
+from ..utilities.claims.record import LEASE, Record
+from ..utilities.system.folders import is_private, is_writable_by_others
+from ..utilities.system.locks import PLATFORM_HAS_LOCKS
+from ..utilities.vendors.findings import ABSENT, FAULT, NOTE, OK, Finding
 
 
 def check_ledger(matters: bool) -> Finding:
-    if not locks.SUPPORTED:
+    if not PLATFORM_HAS_LOCKS:
         return Finding("ledger", ABSENT, "Leases and reservations need Linux.")
     ledger = Ledger()
     try:
@@ -30,26 +18,12 @@ def check_ledger(matters: bool) -> Finding:
     except LedgerError as error:
         return Finding("ledger", FAULT if matters else NOTE, str(error))
     directory = ledger.directory
-    if _is_private(os.path.realpath(directory)):
-        remedy = "If other jobs can use these GPUs, mount the host's directory there"
-        return Finding("ledger", NOTE, f"{directory} is private to this container or service. {remedy}.")
-    if not os.stat(directory).st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    if is_private(directory):
+        cause = f"{directory} is private to this container, service, job or login"
+        remedy = "If others can use these GPUs, mount the host's directory there, or share an ANYDEVICE_DIR"
+        return Finding("ledger", NOTE, f"{cause}. {remedy}.")
+    if not is_writable_by_others(directory):
         return Finding(
             "ledger", NOTE, f"Other users cannot write to {directory}. To share, give it mode 1777."
         )
     return Finding("ledger", OK, f"Claims are recorded in {directory}.")
-
-
-def _is_private(directory: str) -> bool:
-    root = file_system = longest = ""
-    for line in read_text("/proc/self/mountinfo").splitlines():
-        fields = line.split()
-        point = fields[4].replace("\\040", " ")
-        if os.path.commonpath([point, directory]) == point and len(point) >= len(longest):
-            root, file_system, longest = fields[3], fields[fields.index("-") + 1], point
-    in_container = any(map(os.path.exists, _CONTAINER_FILES)) or any(
-        map(os.environ.get, _CONTAINER_VARIABLES)
-    )
-    # What is mounted from the host is neither the container's own root nor the whole of a tmpfs.
-    is_own = longest == "/" or (file_system == "tmpfs" and root == "/")
-    return "systemd-private-" in root or "overlay" in file_system or (in_container and is_own)

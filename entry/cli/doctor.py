@@ -12,9 +12,10 @@ from importlib.metadata import entry_points, version
 from ..accelerators.registry import ENTRY_POINT_GROUP, AcceleratorRegistry
 from ..utilities.system.children import Child, Children, Message
 from ..utilities.system.host import torch_build
+from ..utilities.vendors.choice import cuda_vendor
+from ..utilities.vendors.findings import ABSENT, FAULT, OK, Finding
+from .check_devices import examine
 from .check_ledger import check_ledger
-from .check_nvidia import examine_nvidia
-from .findings import ABSENT, FAULT, OK, Finding
 
 _TORCH_IMPORT_SECONDS = 90  # On top of the driver's deadline: a network file system can be that slow.
 _REPORTED_VARIABLES = (
@@ -34,12 +35,12 @@ _REPORTED_VARIABLES = (
 def main(options: Namespace) -> int:
     plugins = [plugin.name for plugin in entry_points(group=ENTRY_POINT_GROUP)]
     trials: dict[str, Message] = {name: {} for name in (*AcceleratorRegistry._entries, *plugins)}
-    with examine_nvidia() as nvidia:
-        if nvidia.ordinals:
-            trials["cuda"] = {"ordinals": nvidia.ordinals}
+    with examine(cuda_vendor()) as cuda:
+        if cuda.ordinals:
+            trials["cuda"] = {"ordinals": cuda.ordinals}
         else:
             del trials["cuda"]
-        findings = [*nvidia.findings, *_run_trials(trials), check_ledger(matters=nvidia.has_gpus)]
+        findings = [*cuda.findings, *_run_trials(trials), check_ledger(matters=cuda.has_devices)]
     is_healthy = all(finding.status != FAULT for finding in findings)
     system = {
         "anydevice": version("anydevice"),

@@ -14,24 +14,24 @@ from ..accelerators.registry import AcceleratorRegistry
 from ..utilities.claims.record import Record
 from ..utilities.policy.queue import waiting
 from ..utilities.search.listing import DeviceInfo, describe_devices, survey
-from ..utilities.system.processes import user_name
+from ..utilities.vendors.choice import cuda_vendor
 
 
 def main(options: Namespace) -> int:
-    inventory, records = survey()
-    devices = describe_devices(inventory, records)
+    plan = survey(cuda_vendor())
+    devices = describe_devices(cuda_vendor(), plan)
+    problem = plan.inventory.problem
+    has_cuda_devices = bool(devices)
     devices += _other_devices(plugins=not devices)
-    queue = list(map(_describe_waiter, waiting(records)))
+    queue = list(map(_describe_waiter, waiting(plan.records)))
     # Someone with another vendor's GPU need not hear that they have no NVIDIA driver.
-    problem = inventory.problem if inventory.gpus or inventory.faulty or not devices else None
+    text = problem.text if problem and (has_cuda_devices or problem.is_fault or not devices) else None
     if options.json:
-        print(
-            json.dumps({"devices": list(map(asdict, devices)), "queue": queue, "problem": problem}, indent=2)
-        )
+        print(json.dumps({"devices": list(map(asdict, devices)), "queue": queue, "problem": text}, indent=2))
     else:
         from .table import print_listing
 
-        print_listing(devices, queue, problem)
+        print_listing(devices, queue, text)
     return 0
 
 
@@ -70,7 +70,7 @@ def _describe_device(name: str, accelerator: Accelerator, index: int) -> DeviceI
 
 def _describe_waiter(ticket: Record) -> dict[str, Any]:
     return {
-        "user": user_name(ticket.uid),
+        "user": ticket.user,
         "program": ticket.program,
         "pid": ticket.pid,
         "since": ticket.created,

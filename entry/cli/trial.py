@@ -10,7 +10,7 @@ from ..accelerators.accelerator import Accelerator
 from ..accelerators.descriptions import is_broken
 from ..accelerators.lazy_torch import torch
 from ..accelerators.registry import AcceleratorRegistry
-from .findings import ABSENT, FAULT, OK
+from ..utilities.vendors.findings import ABSENT, FAULT, OK
 
 
 def work(request: dict[str, Any]) -> Iterator[dict[str, str]]:

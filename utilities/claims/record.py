@@ -7,44 +7,49 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..policy.request import LEASE, RESERVATION
-from ..system.processes import printable, user_name
-from ..units import format_bytes, format_seconds
+from ..system.processes import printable
 
 VERSION = 1
 MAX_BYTES = 64 * 1024
-TICKET, UNKNOWN = "ticket", "unknown"
+LEASE, RESERVATION, TICKET, UNKNOWN = "lease", "reservation", "ticket", "unknown"
 
-HANDED_OUT_SECONDS = 600
-HEARTBEAT_SECONDS = 1.0
-_STOPPED_SECONDS = 3 * HEARTBEAT_SECONDS
+HANDED_OUT_SECONDS = 600  # About the longest that a job takes to show on its device.
+STOPPED_SECONDS = 3.0
 
 
 class Record(NamedTuple):
+    """A claim (a lease or a reservation) or a ticket. Its token is its file's name."""
+
     kind: str
-    gpus: Sequence[str] = ()  # In every version, a live record blocks the UUIDs under this key.
+    gpus: Sequence[str] = ()  # In every version, a live record blocks the device ids under this key.
     pid: int = 0
     program: str = ""
     created: float = 0.0
     expires: float | None = None
-    parents: Sequence[str] = ()  # Tokens of the claims that its maker runs under.
+    parents: Sequence[str] = ()  # Tokens of the claims that its writer runs under.
     job: str | None = None  # The same for one call by all ranks of a job.
     rank: str | None = None
-    shared: bool = False  # It was granted beside other programs.
+    shared: bool = False  # It has a budget, or was granted beside other programs.
     budgets: Mapping[str, int] = {}
-    # Of a ticket: how many GPUs it waits for, and the free bytes that it needs on each that would do.
+    # Of a ticket: how many devices it waits for, and the free bytes that it needs on each that would do.
     size: int = 0
     wants: Mapping[str, int] = {}
     allow_busy: bool = False
 
-    # These come from the file's name, status and locks.
+    # The first release neither writes nor reads these.
+    kernel: str | None = None  # Whose locks say that it is alive.
+    holds: Sequence[str] | None = None  # Of a ticket: tokens of the claims that its writer keeps meanwhile.
+    answers: Sequence[str] | None = None  # Of a rank's lease: the `job` of earlier calls that it answers too.
+
+    # These are not stored. They come from the file's name, status and locks.
     token: str = ""
     uid: int | None = None
+    user: str = "this user"
     touched: float = 0.0
     alive: bool = True
     granted: bool = False
-    stuck: bool = False  # Of a ticket: no ending of reservations would satisfy it.
-    orphaned: bool = False  # Dead, but its job's processes are still on the GPU.
+    stuck: bool = False  # Of a ticket: it holds nobody back.
+    orphaned: bool = False  # Dead, but its job's processes are still on the devices in `gpus`.
 
     def blocks(self, now: float) -> bool:
         return self.orphaned or (self.alive and not (self.granted and self.has_expired(now)))
@@ -58,25 +63,13 @@ class Record(NamedTuple):
         return self.kind == LEASE and not self.alive and recent
 
     def is_stopped(self, now: float) -> bool:
-        return self.kind == TICKET and self.uid is not None and now - self.touched > _STOPPED_SECONDS
+        """Say whether a ticket's file has gone untouched for too long. One without a file never has."""
+        return self.kind == TICKET and self.uid is not None and now - self.touched > STOPPED_SECONDS
 
     @property
     def is_pending(self) -> bool:
+        """Whether it is a claim whose writer is still checking and probing."""
         return self.alive and not self.granted and self.kind in (LEASE, RESERVATION)
-
-    @property
-    def owner(self) -> str:
-        process = f" ({self.program}, pid {self.pid})" if self.pid else ""
-        return f"{user_name(self.uid)}{process}"
-
-    def describe(self, uuid: str, now: float) -> str:
-        if self.kind == UNKNOWN:
-            return f"reserved by {self.owner} through another version of anydevice"
-        text = f"{'leased' if self.kind == LEASE else 'reserved'} by {self.owner}"
-        text += f" for {format_seconds(now - self.created)}"
-        if uuid in self.budgets:
-            text += f", budget {format_bytes(self.budgets[uuid])}"
-        return text + (", which has ended but left processes here" if self.orphaned else "")
 
 
 def _is_text(value: Any) -> bool:
@@ -103,7 +96,7 @@ def _is_amounts(value: Any) -> bool:
     return isinstance(value, dict) and all(map(_is_amount, value.values()))
 
 
-_STORED: dict[str, Callable[[Any], bool]] = {
+_REQUIRED: dict[str, Callable[[Any], bool]] = {
     "kind": lambda value: value in (LEASE, RESERVATION, TICKET),
     "gpus": _is_names,
     "pid": _is_amount,
@@ -119,23 +112,25 @@ _STORED: dict[str, Callable[[Any], bool]] = {
     "wants": _is_amounts,
     "allow_busy": _is_flag,
 }
+_OPTIONAL: dict[str, Callable[[Any], bool]] = {"kernel": _is_text, "holds": _is_names, "answers": _is_names}
 
 
 def encode(record: Record) -> bytes:
-    return json.dumps({"version": VERSION, **{name: getattr(record, name) for name in _STORED}}).encode()
+    names = [*_REQUIRED, *(name for name in _OPTIONAL if getattr(record, name) is not None)]
+    return json.dumps({"version": VERSION, **{name: getattr(record, name) for name in names}}).encode()
 
 
 def decode(data: bytes) -> Record | None:
-    """Return None for junk. What lists GPUs but is not understood is a claim of an unknown kind."""
+    """Return None for junk. What lists devices but is not understood is a claim of an unknown kind."""
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError):
         return None
     if not isinstance(fields, dict) or not _is_names(fields.get("gpus")):
         return None
-    if fields.get("version") != VERSION or not all(
-        check(fields.get(name)) for name, check in _STORED.items()
-    ):
+    is_understood = all(check(fields.get(name)) for name, check in _REQUIRED.items())
+    if fields.get("version") != VERSION or not is_understood:
         return Record(UNKNOWN, fields["gpus"])
-    known: dict[str, Any] = {name: fields.get(name) for name in _STORED}
+    known: dict[str, Any] = {name: fields.get(name) for name in _REQUIRED}
+    known |= {name: fields[name] for name, check in _OPTIONAL.items() if check(fields.get(name))}
     return Record(**known)._replace(program=printable(fields["program"]))

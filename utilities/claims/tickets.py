@@ -1,108 +1,84 @@
-"""A place in the queue, and sleeping until something that matters has changed."""
+"""A place in the queue."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 
-from ..policy.queue import ahead_of, is_no_harder
-from ..system import locks
-from .ledger import Entry, Ledger
-from .record import HEARTBEAT_SECONDS, Record
+from .entry import STUCK, Entry
+from .record import Record
 
-POLL_SECONDS = 0.04
-_FAR_POLL_SECONDS = 1.0
-_NEAR_THE_FRONT = 4
+_BEAT_SECONDS = 0.5
 
 
-def watch(
-    ledger: Ledger,
-    records: Sequence[Record],
-    seen_at: float,
-    give_up: float,
-    has_news: Callable[[], bool] = lambda: False,
-    interval: float = POLL_SECONDS,
-) -> None:
-    """Return once a record differs from how it was seen, there is other news, or the time is up."""
-    before = [(record.token, _standing(record, seen_at)) for record in records]
-    while time.monotonic() < give_up:
-        if any(_standing(ledger.look(token), time.time()) != standing for token, standing in before):
-            return
-        time.sleep(max(0, min(interval, give_up - time.monotonic())))
-        if has_news():
-            return
+class Ticket:
+    """A waiter's record. The waiter's own loop touches it, so one that is stopped or blocked shows."""
 
-
-def _standing(record: Record | None, now: float) -> object:
-    if record is None or not record.alive:
-        return None
-    return record.granted, record.stuck, record.blocks(now), record.is_stopped(now)
-
-
-class Place:
-    """A ticket in the ledger. Its file is touched every second, so that a stopped waiter shows."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, post: Callable[[Record], Entry]) -> None:
+        self._post = post
+        self._record: Record | None = None
         self._entry: Entry | None = None
-        self._left = threading.Event()
-        self._heart: threading.Thread | None = None
+        self.is_silent = (
+            False  # It keeps its place but does not beat, so others pass it as if it were stopped.
+        )
+        self._is_stuck = False
+        self._next_beat = 0.0
 
-    def take(self, ticket: Record, post: Callable[[Record], Entry]) -> None:
-        """Post the ticket, unless it stands already. One that replaces another keeps its place."""
-        if self._entry and self._entry.record._replace(token="") == ticket:
+    def show(self, record: Record, is_stuck: bool) -> None:
+        """Post the record, unless it stands already. One that replaces another keeps its place."""
+        self._is_stuck, self.is_silent = is_stuck, False
+        if self._entry and record == self._record:
+            self._entry.set_flag(STUCK, is_stuck)
+            self.beat()
             return
-        entry = post(ticket)
-        self.leave()
-        self._entry = entry
-        self._left.clear()
-        self._heart = threading.Thread(target=self._beat, args=(entry,), daemon=True)
-        self._heart.start()
+        self._post_anew(record)
 
-    def leave(self) -> None:
+    def _post_anew(self, record: Record) -> None:
+        entry = self._post(record)
+        self._record, self._entry, older = record, entry, self._entry
+        entry.set_flag(STUCK, self._is_stuck)
+        if older:
+            older.withdraw()
+
+    def take_down(self) -> None:
         entry, self._entry = self._entry, None
         if entry:
-            self._left.set()
             entry.withdraw()
-            if self._heart and self._heart.is_alive():
-                self._heart.join()
 
-    def set_stuck(self, stuck: bool) -> None:
-        if self._entry:
-            self._entry.set_flag(locks.STUCK, stuck)
+    def beat(self) -> None:
+        """Show that the waiter runs, and post its record again if a cleaner has deleted it."""
+        if not (self._record and self._entry and self._entry.file) or time.monotonic() < self._next_beat:
+            return
+        self._next_beat = time.monotonic() + _BEAT_SECONDS
+        if self._entry.file.was_deleted():
+            self._post_anew(self._record)
+        else:
+            self._touch()
 
-    def follow(self, mine: Record, give_up: float, show_place: Callable[[int], None]) -> bool:
-        """Sleep while someone ahead would be served by whatever serves this ticket. Say if it slept.
+    @contextlib.contextmanager
+    def beating(self) -> Iterator[None]:
+        """Beat from a thread during a driver call. That can take many seconds, but it has a deadline."""
+        if not self._entry:
+            yield
+            return
+        is_over = threading.Event()
 
-        So of many like waiters only the first reads the GPUs, and the others watch a few files.
-        """
-        slept = False
-        while time.monotonic() < give_up:
-            now = time.time()
-            ahead = ahead_of(mine, self._ledger.read(), now)
-            leaders = [ticket for ticket in ahead if is_no_harder(ticket, mine)][-_NEAR_THE_FRONT:]
-            if not leaders:
-                break
-            self.set_stuck(False)  # Others can tell that from the leaders.
-            show_place(len(ahead) + 1)
-            interval = POLL_SECONDS if len(leaders) < _NEAR_THE_FRONT else _FAR_POLL_SECONDS
-            watch(self._ledger, leaders, now, give_up, self._counter(ahead, show_place), interval)
-            slept = True
-        return slept
+        def beat_until_over() -> None:
+            while not is_over.wait(_BEAT_SECONDS):
+                self._touch()
 
-    def _counter(self, ahead: list[Record], show_place: Callable[[int], None]) -> Callable[[], bool]:
-        """Keep the place up to date from the files' names alone."""
-        tokens, seen = {ticket.token for ticket in ahead}, self._ledger.last_change()
+        heart = threading.Thread(target=beat_until_over, daemon=True)
+        try:
+            heart.start()
+            yield
+        finally:
+            is_over.set()
+            if heart.is_alive():
+                heart.join()
 
-        def count() -> bool:
-            nonlocal seen
-            if seen != (seen := self._ledger.last_change()):
-                show_place(len(tokens.intersection(self._ledger.tokens())) + 1)
-            return False
-
-        return count
-
-    def _beat(self, entry: Entry) -> None:
-        while not self._left.wait(HEARTBEAT_SECONDS):
-            entry.touch()
+    def _touch(self) -> None:
+        if self._entry and self._entry.file and not self.is_silent:
+            with contextlib.suppress(OSError):  # On a failing disk, others pass this waiter for a while.
+                self._entry.file.touch()

@@ -1,70 +1,88 @@
-"""How much others use a GPU, judged from one reading."""
+"""How much others use a device, judged from one reading."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection
+from enum import IntEnum
 from typing import NamedTuple
 
-from ..system.host import is_wsl
-from ..units import GIB, MIB, format_bytes
-from ..vendors.device import Gpu
-
-IDLE, LIGHT, BUSY, LOCKED = range(4)  # Locked: another process has it in exclusive mode.
+from ..units import GIB, MIB
+from ..vendors.device import Device, DeviceProcess
 
 _BUSY_MEMORY = GIB
 _BUSY_LOAD = 30
-_NOISE = 64 * MIB  # Less than any context.
-_HEADLESS_X = 16 * MIB  # An X server keeps a few MiB on every GPU, display or not.
+_NOISE = 64 * MIB  # Less than any context, and more than an X server keeps on a GPU without a display.
+_CONTEXT_MEMORY = 768 * MIB  # About the most that a context costs.
+
+
+class Level(IntEnum):
+    IDLE = 0
+    LIGHT = 1
+    BUSY = 2
+    LOCKED = 3  # Another process has it in exclusive mode.
+
+
+class OwnContext(NamedTuple):
+    """The caller's context on a device. Without one, an equal pid proves nothing: containers renumber."""
+
+    pid: int
+    torch_memory: int | None
 
 
 class Use(NamedTuple):
-    level: int
-    reason: str | None
-    own_memory: int
+    level: Level
+    others: int = 0  # The memory that counts against the device.
+    own: int = 0  # The caller's own memory.
+    kin: int = 0  # That of the other processes which were excused.
 
 
-def judge_use(gpu: Gpu, own_estimate: int | None, own_pid: int, kin: Collection[int] = ()) -> Use:
-    """`own_estimate` is None unless the caller has a context here: an equal pid alone proves nothing.
+def judge_use(device: Device, context: OwnContext | None = None, kin: Collection[int] = ()) -> Use:
+    """Leave out what the desktop, the caller and the processes in `kin` use."""
+    own_pid = context.pid if context else None
+    listed = {process.pid: process.memory or 0 for process in device.processes}
+    own = (listed.get(context.pid) or _CONTEXT_MEMORY + (context.torch_memory or 0)) if context else 0
+    kin_memory = sum(listed.get(pid, 0) for pid in kin if pid != own_pid)
+    jobs = [job for job in jobs_on(device) if job.pid != own_pid and job.pid not in kin]
+    if context and own_pid not in listed and (device.used is not None or len(jobs) == 1):
+        jobs = []  # In a container, one of these is the caller under its host pid. Go by the total.
 
-    What the processes in `kin` use does not count either.
-    """
-    ours = {*kin, *([] if own_estimate is None else [own_pid])}
-    listed = {process.pid: process.memory for process in gpu.processes}
-    own = 0 if own_estimate is None else listed.get(own_pid) or own_estimate
-    kin_memory = sum(listed.get(pid) or 0 for pid in kin if pid != own_pid)
-    computing = [process for process in gpu.processes if not process.graphics and process.pid not in ours]
-    if own_estimate is not None and own_pid not in listed and len(computing) == 1 and gpu.used is None:
-        computing = []  # In a container, the one process must be the caller under its host pid.
-
-    has_display, display_memory = _display(gpu)
-    known = sum(process.memory or 0 for process in computing)
-    others = known if gpu.used is None else max(0, gpu.used - own - kin_memory - display_memory)
-    if own_estimate is None or own_pid in listed:
-        others = max(others, known)
-    in_use = others > _NOISE or (bool(computing) and (own_estimate is None or own_pid in listed))
-
-    # Load lags a job's end, and belongs to no one process.
-    load_counts = not has_display and not own and not kin_memory and (in_use or gpu.used is None)
-    loaded = load_counts and (gpu.load or 0) >= _BUSY_LOAD
-    if gpu.mode == "exclusive" and own_estimate is None and (in_use or kin_memory):
-        return Use(LOCKED, "another process has it in exclusive mode", own)
-    if not in_use and not loaded:
-        return Use(IDLE, None, own)
-    facts = [f"{format_bytes(others)} in use"] if others else []
-    if others and gpu.total:
-        facts = [f"{format_bytes(others)} of {format_bytes(gpu.total)} in use"]
-    if gpu.load is not None:
-        facts.append(f"{gpu.load}% load")
-    return Use(BUSY if others > _BUSY_MEMORY or loaded else LIGHT, ", ".join(facts) or "in use", own)
+    others = _memory_of_others(device, jobs, excused=own + kin_memory)
+    in_use = bool(jobs) or others > _NOISE
+    # Load lags a job's end and belongs to no one process, so it counts only where a job can explain it.
+    may_be_a_job = bool(jobs) if drives_desktop(device) else in_use or device.used is None
+    is_loaded = may_be_a_job and not own and not kin_memory and (device.load or 0) >= _BUSY_LOAD
+    if device.exclusive and not context and (in_use or kin_memory):
+        level = Level.LOCKED
+    elif others > _BUSY_MEMORY or is_loaded:
+        level = Level.BUSY
+    else:
+        level = Level.LIGHT if in_use else Level.IDLE
+    return Use(level, others, own, kin_memory)
 
 
-def _display(gpu: Gpu) -> tuple[bool, int]:
-    """Say whether the GPU drives a display, and how much memory to put down to that."""
-    drawing = [process.memory for process in gpu.processes if process.graphics]
-    told = sum(memory or 0 for memory in drawing)
-    may_hide_it = gpu.display is None and (sys.platform == "win32" or is_wsl())
-    if None in drawing or (not drawing and (gpu.display or may_hide_it)):
-        return True, (gpu.total or 0) // 4
+def is_desktop_program(process: DeviceProcess) -> bool:
+    """Browsers and compositors compute too, and on Windows every program seems to."""
+    return process.draws and (not process.computes or (process.memory or 0) <= _BUSY_MEMORY)
+
+
+def jobs_on(device: Device) -> list[DeviceProcess]:
+    return [process for process in device.processes if not is_desktop_program(process)]
+
+
+def drives_desktop(device: Device) -> bool:
+    """A driver may say that no display is active while a desktop runs, so the programs count too."""
+    memories = [process.memory for process in device.processes if is_desktop_program(process)]
+    return bool(device.display) or None in memories or sum(filter(None, memories)) > _NOISE
+
+
+def _memory_of_others(device: Device, jobs: Collection[DeviceProcess], excused: int) -> int:
+    of_jobs = sum(job.memory or 0 for job in jobs)
+    if device.used is None:
+        return of_jobs
+    total = device.total or 0
+    drawn = sum(process.memory or 0 for process in device.processes if is_desktop_program(process))
+    unlisted = device.used - excused - of_jobs - drawn
+    if drives_desktop(device):
+        unlisted -= total // 4  # Real desktops hold gigabytes that no process is listed for.
     # Beyond half the card it is a renderer or a game, not a desktop.
-    return bool(gpu.display) or told > _HEADLESS_X, min(told, (gpu.total or 0) // 2)
+    return of_jobs + max(0, unlisted) + max(0, drawn - total // 2)

@@ -1,123 +1,154 @@
-"""One look at the machine on behalf of one request: a verdict on every GPU, and the choice."""
+"""One look at the machine on behalf of one request: a verdict on every device, and the choice."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..claims.orphans import claims_by_gpu
-from ..claims.record import Record
-from ..exceptions import DevicesUnavailableError, ImpossibleRequestError
-from ..vendors.device import Gpu
-from ..vendors.nvidia.inventory import Inventory
-from .queue import kept_for_others
-from .request import LEASE, Request
-from .selection import choose
-from .verdicts import AGAIN, OWN_IDLE, Verdict, Viewpoint, judge
+from ..claims.record import TICKET, Record
+from ..vendors.device import Device, Inventory
+from .caller import Caller, Mine
+from .keeping import Board, Prospect, held_by_waiters, is_open_ended, kept_for_waiters
+from .models import is_minor
+from .preference import preference_of
+from .request import Request
+from .safety import Flaw, Obstacle, flaw_of, leaves_out_minor, obstacle_of
+from .selection import Candidate, choose
+from .situation import Situation, situation_of
+
+
+class Verdict(NamedTuple):
+    situation: Situation
+    refusal: Flaw | Obstacle | None
+    kept_for: Record | None = None
+
+    @property
+    def device(self) -> Device:
+        return self.situation.device
+
+    @property
+    def could_ever_serve(self) -> bool:
+        return not isinstance(self.refusal, Flaw)
 
 
 class Plan(NamedTuple):
     request: Request
     inventory: Inventory
     records: Sequence[Record]
-    view: Viewpoint
-    verdicts: list[Verdict]  # Before the queue is considered.
-    kept: dict[str, Record]  # The GPUs that earlier waiters come first for.
-    ahead: Sequence[Record]
-    held: Set[str]  # Reserved by the caller, which will not release them while it waits.
+    caller: Caller
+    ahead: Sequence[Record]  # The tickets that come first.
+    board: Board
+    verdicts: list[Verdict]
 
-    @property
-    def standing(self) -> list[Verdict]:
-        """The verdicts with the queue considered."""
-        return [self._behind_queue(verdict) for verdict in self.verdicts]
+    def choose(self) -> list[Device]:
+        candidates = [
+            Candidate(situation.device, preference_of(situation, self.request), situation.free or 0)
+            for situation, refusal, _ in self.verdicts
+            if refusal is None
+        ]
+        return choose(candidates, self.request.size, self.inventory.links)
+
+    def verdict_on(self, device: Device) -> Verdict:
+        return next(verdict for verdict in self.verdicts if verdict.device.id == device.id)
 
     @property
     def rivals(self) -> list[Record]:
-        return list({rival.token: rival for verdict in self.verdicts for rival in verdict.rivals}.values())
-
-    def choose(self) -> list[Verdict]:
-        return choose(self.standing, self.request.size, self.inventory.links)
-
-    def is_possible(self, hangs_may_pass: bool) -> bool:
-        possible = [v for v in self.verdicts if v.possible or (hangs_may_pass and v.gpu.hung)]
-        return len(possible) >= self.request.fewest
-
-    def is_stuck(self) -> bool:
-        """Say whether the request would stay unmet even if every reservation ended."""
-        attainable = [
-            verdict
-            for verdict in self.verdicts
-            if verdict.rank is not None
-            or (
-                verdict.gpu.uuid not in self.held
-                and any(r.kind != LEASE or r.is_pending for r in verdict.rivals)
-            )
+        """The claims and the tickets in the way."""
+        found = [
+            record for each in self.verdicts for record in (*each.situation.rivals, each.kept_for) if record
         ]
-        return len(attainable) < self.request.fewest
+        return list({record.token: record for record in found}.values())
 
-    def error(self, wait: str = "timeout=", accept: str = "allow_busy=True") -> DevicesUnavailableError:
-        request, verdicts = self.request, self.standing
-        nameless = [gpu for gpu in self.inventory.gpus if gpu.fault and not gpu.uuid]
-        verdicts += [Verdict(gpu, "unhealthy", gpu.fault) for gpu in nameless]
-        usable = sum(verdict.rank is not None for verdict in verdicts)
-        asked = "1 GPU was" if request.fewest == 1 else f"{request.fewest} GPUs were"
-        width = max(len(verdict.gpu.label) for verdict in verdicts)
-        lines = [
-            f"{asked} requested and {usable} {'is' if usable == 1 else 'are'} usable.",
-            *(f"  {verdict.gpu.label:{width}}  {verdict.text}" for verdict in verdicts),
+    def is_possible(self) -> bool:
+        """Say whether waiting could help."""
+        hopeful = [each for each in self.verdicts if each.could_ever_serve or each.device.starting]
+        return len(hopeful) >= self.request.fewest
+
+    def ticket(self, identity: Record) -> Record:
+        """Return the record that says what the caller waits for."""
+        acceptable = [
+            each.device
+            for each in self.verdicts
+            if each.could_ever_serve and each.device.id not in self.caller.reserved
         ]
-        reasons = {v.gpu.label if v.gpu.ordinal is None else v.gpu.ordinal: v.text for v in verdicts}
-        if not self.is_possible(hangs_may_pass=False):
-            lines.append("Waiting would not help. Ask for fewer GPUs or less memory.")
-            return ImpossibleRequestError("\n".join(lines), reasons)
-        remedy = f"Wait {'longer ' if request.timeout else ''}with {wait}"
-        if not request.allow_busy and any(verdict.status == "occupied" for verdict in verdicts):
-            remedy += f", or accept a busy GPU with {accept}"
-        return DevicesUnavailableError("\n".join([*lines, remedy + "."]), reasons)
-
-    def _behind_queue(self, verdict: Verdict) -> Verdict:
-        ticket = self.kept.get(verdict.gpu.uuid)
-        if ticket is None or verdict.rank is None or verdict.rank[0] in (AGAIN, OWN_IDLE):
-            return verdict
-        return verdict._replace(
-            status="reserved", reason=f"reserved for {ticket.owner}, who waits", rank=None
+        return identity._replace(
+            kind=TICKET,
+            size=self.request.fewest,
+            wants={device.id: self.request.bytes_needed_on(device) for device in acceptable},
+            allow_busy=self.request.allow_busy,
+            shared=self.request.budget is not None,
+            holds=sorted(self.caller.holds),
         )
 
+    def is_stuck(self, ticket: Record) -> bool:
+        """Say whether the caller should hold nobody back, as the claims that will end do not suffice."""
+        wanted = [each for each in self.verdicts if each.device.id in ticket.wants]
+        at_hand = [each for each in wanted if each.refusal in (None, Obstacle.KEPT)]
+        claimed = [each.device.id for each in wanted if each not in at_hand and each.situation.rivals]
+        # While no device is free, none idles. The waiter then keeps its turn against a process whose
+        # threads hold some devices and wait for others, for the moment when one of them lets go.
+        board = self.board
+        if not at_hand:
+            board = board._replace(lasting=board.lasting - held_by_waiters(self.records) - self.caller.holds)
+        coming = [id_ for id_ in claimed if board.prospect(ticket, id_) is Prospect.LATER]
+        return len(at_hand) + len(coming) < ticket.size
 
-def offered_gpus(inventory: Inventory, request: Request) -> list[Gpu]:
+
+def offered_devices(inventory: Inventory, request: Request) -> list[Device]:
     if request.needs_ordinals:
         return inventory.visible
-    return inventory.visible + [gpu for gpu in inventory.gpus if gpu.permitted and gpu.ordinal is None]
+    return inventory.visible + [each for each in inventory.devices if each.permitted and each.ordinal is None]
+
+
+def claims_by_device(records: Sequence[Record]) -> dict[str, list[Record]]:
+    claims: dict[str, list[Record]] = {}
+    for record in records:
+        for device_id in record.gpus:
+            claims.setdefault(device_id, []).append(record)
+    return claims
 
 
 def make_plan(
     request: Request,
     inventory: Inventory,
     records: Sequence[Record],
-    view: Viewpoint,
+    caller: Caller,
     ahead: Sequence[Record] = (),
-    held: Set[str] = frozenset(),
 ) -> Plan:
-    gpus = offered_gpus(inventory, request)
-    claims = claims_by_gpu(gpus, records)
-    verdicts = [judge(gpu, claims[gpu.uuid], request, view) for gpu in gpus]
-    free = [
-        v.gpu.uuid
-        for v in verdicts
-        if v.status == "usable" and not v.rivals and v.rank and v.rank[0] != AGAIN
+    devices, claims = offered_devices(inventory, request), claims_by_device(records)
+    situations = [
+        situation_of(each, claims.get(each.id, ()), caller, is_minor(each, devices)) for each in devices
     ]
-    # The claims that the caller runs under have a queue of their own, which outsiders have no part in.
-    parents = {
-        r.token: r
-        for found in claims.values()
-        for r in found
-        if r.token in view.ancestors and r.blocks(view.now)
-    }
-    inherited = {uuid for parent in parents.values() for uuid in parent.gpus}
-    budgets = {record.token for record in records if record.alive and record.budgets} - parents.keys()
-    competing = [ticket for ticket in ahead if budgets.isdisjoint(ticket.parents)]
-    inside = [ticket for ticket in competing if parents.keys() <= set(ticket.parents)]
-    outside = [ticket for ticket in competing if not parents.keys() <= set(ticket.parents)]
-    kept = kept_for_others(outside, [uuid for uuid in free if uuid not in inherited], {*held, *inherited})
-    kept = {uuid: kept[uuid] for uuid in kept.keys() - inherited} | kept_for_others(inside, free, held)
-    return Plan(request, inventory, records, view, verdicts, kept, ahead, held)
+    board = _board(inventory, records, caller)
+    kept = kept_for_waiters(ahead, board, caller.ancestors)
+    verdicts = [
+        _verdict(situation, flaw, request, kept.get(situation.device.id))
+        for situation, flaw in zip(situations, _flaws(situations, request), strict=True)
+    ]
+    return Plan(request, inventory, records, caller, ahead, board, verdicts)
+
+
+def _flaws(situations: Sequence[Situation], request: Request) -> list[Flaw | None]:
+    flaws = [flaw_of(situation.device, request) for situation in situations]
+    unwanted = [each.is_minor and not each.parents and each.mine is not Mine.IN_USE for each in situations]
+    others = sum(not flaw and not minor for flaw, minor in zip(flaws, unwanted, strict=True))
+    if not leaves_out_minor(request) or others < request.fewest:
+        return flaws
+    return [flaw or (Flaw.MINOR if minor else None) for flaw, minor in zip(flaws, unwanted, strict=True)]
+
+
+def _verdict(situation: Situation, flaw: Flaw | None, request: Request, waiter: Record | None) -> Verdict:
+    if refusal := flaw or obstacle_of(situation, request):
+        return Verdict(situation, refusal)
+    # What the caller holds or computes on is not the queue's to give away.
+    if waiter and not situation.own and situation.mine is not Mine.IN_USE and request.leases_bind:
+        return Verdict(situation, Obstacle.KEPT, waiter)
+    return Verdict(situation, None)
+
+
+def _board(inventory: Inventory, records: Sequence[Record], caller: Caller) -> Board:
+    live = [record for record in records if record.kind != TICKET and record.blocks(caller.now)]
+    devices = {device.id: device for device in inventory.devices if device.measured and not device.fault}
+    open_ended = {claim.token for claim in live if is_open_ended(claim, devices, caller.now)}
+    lasting = {*open_ended, *held_by_waiters(records), *caller.holds, *caller.ancestors}
+    return Board(claims_by_device(live), devices, lasting)

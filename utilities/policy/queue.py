@@ -1,8 +1,8 @@
-"""Pure: who is ahead, and which GPUs are kept for them."""
+"""The order of the queue, and who need not look because someone ahead does."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 from ..claims.record import TICKET, Record
 
@@ -17,42 +17,29 @@ def waiting(records: Sequence[Record]) -> list[Record]:
 
 
 def ahead_of(mine: Record, records: Sequence[Record], now: float) -> list[Record]:
-    """Return the tickets that came first and are not stopped."""
+    """Return the tickets that came first and are not stopped. A rank has the place of its job's first."""
     running = waiting([record for record in records if not record.is_stopped(now)])
-    own = [ticket.created for ticket in running if mine.job and ticket.job == mine.job]
-    place = min([mine.created, *own]), mine.pid
-    return [
-        ticket
-        for ticket in running
-        if (ticket.created, ticket.pid) < place and not (mine.job and ticket.job == mine.job)
-    ]
+    of_my_job = [ticket for ticket in running if mine.job and ticket.job == mine.job]
+    place = min((ticket.created, ticket.pid) for ticket in (mine, *of_my_job))
+    return [ticket for ticket in running if (ticket.created, ticket.pid) < place and ticket not in of_my_job]
 
 
 def is_no_harder(first: Record, second: Record) -> bool:
-    """Say whether any GPUs that would serve the second ticket would serve the first."""
+    """Say whether any devices that would serve the second ticket would serve the first."""
     return (
         first.size <= second.size
-        and first.allow_busy >= second.allow_busy
-        and first.shared >= second.shared
+        and (first.allow_busy or not second.allow_busy)
+        and (first.shared or not second.shared)
         and set(first.parents) == set(second.parents)
-        and all(first.wants.get(uuid, needed + 1) <= needed for uuid, needed in second.wants.items())
+        and all(id_ in first.wants and first.wants[id_] <= needed for id_, needed in second.wants.items())
     )
 
 
-def kept_for_others(ahead: Sequence[Record], free: Sequence[str], held: Set[str]) -> dict[str, Record]:
-    """Serve the earlier tickets on paper, and return the GPUs that this takes, each with its ticket.
+def leaders_of(mine: Record, ahead: Sequence[Record]) -> list[Record]:
+    """Return the tickets that will be served before this one whatever happens, so that it can sleep."""
+    return [ticket for ticket in ahead if is_no_harder(ticket, mine) and not _may_wait_in_vain(ticket)]
 
-    `free` GPUs are usable and unclaimed. `held` ones are the caller's: a ticket that needs them waits
-    for the caller, so the caller must not wait for it.
-    """
-    stuck = [ticket for ticket in ahead if ticket.stuck]
-    kept: dict[str, Record] = {}
-    for ticket in ahead:
-        if len(ticket.wants.keys() - held) < ticket.size or any(
-            is_no_harder(other, ticket) for other in stuck
-        ):
-            continue
-        at_hand = [uuid for uuid in free if uuid in ticket.wants and uuid not in kept]
-        for uuid in at_hand[: ticket.size] if len(at_hand) >= ticket.size else ticket.wants:
-            kept.setdefault(uuid, ticket)
-    return kept
+
+def _may_wait_in_vain(ticket: Record) -> bool:
+    """The first release, whose tickets lack `holds`, takes some usable devices for occupied: a desktop's."""
+    return ticket.stuck and ticket.holds is None

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Set
+from enum import Enum
 from typing import NamedTuple
 
+from ..claims.record import LEASE, RESERVATION
 from ..device_parser import parse_count
 from ..units import Size, parse_seconds, parse_size
+from ..vendors.device import Device
+from .models import parse_models
 
-LEASE, RESERVATION = "lease", "reservation"
+ALL = -1
+
+
+class TorchFit(Enum):
+    """What becomes of a device that the installed torch cannot run on."""
+
+    IGNORED = "ignored"  # The job may be any program.
+    PREFERRED = "preferred"  # It comes last.
+    REQUIRED = "required"  # It is not offered.
 
 
 class Request(NamedTuple):
     kind: str = LEASE
-    size: int = -1  # How many GPUs, or -1 for all that are usable.
+    size: int = ALL
     min_free: Size = Size()
     allow_busy: bool = False
     budget: Size | None = None
     timeout: float = 0.0
-    hold: float = float("inf")
+    hold: float = math.inf
+    models: tuple[str, ...] = ()  # Any of these names will do.
+    among: Set[str] | None = None  # Only the devices with these ids will do.
     needs_ordinals: bool = False  # The answer is for the caller itself, not for a job's mask.
+    torch_fit: TorchFit = TorchFit.IGNORED
+    keeps_own: bool = False  # The thread wants the devices of its last answer again, used or not.
+    leases_bind: bool = True  # Else another's lease only puts a device last.
 
     @property
     def fewest(self) -> int:
@@ -26,18 +45,29 @@ class Request(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self.kind == LEASE and not any(self.min_free) and not self.timeout
+        return self.kind == LEASE and self.min_free == Size() and not self.timeout
+
+    @property
+    def memory_needs(self) -> list[Size]:
+        return [size for size in (self.min_free, self.budget) if size is not None and size != Size()]
+
+    def bytes_needed_on(self, device: Device) -> int:
+        return max((size.of(device.total) or 0 for size in self.memory_needs), default=0)
+
+    def budget_on(self, device: Device) -> int | None:
+        return None if self.budget is None else self.budget.of(device.total) or 0
 
 
 def parse_request(
     kind: str,
     num_devices: object,
-    min_free: object,
-    allow_busy: object,
-    timeout: object,
     *,
+    min_free: object = None,
+    allow_busy: object = False,
+    timeout: object = 0,
     budget: object = None,
     hold: object = None,
+    model: object = None,
 ) -> Request:
     if allow_busy not in (True, False):
         raise TypeError(f"allow_busy must be True or False, not {allow_busy!r:.60}.")
@@ -49,9 +79,10 @@ def parse_request(
         budget=None if budget is None else parse_size(budget, "budget"),
         timeout=parse_seconds(timeout, "timeout"),
         hold=parse_seconds(hold, "hold"),
+        models=parse_models(model),
     )
     if request.budget == Size():
         raise ValueError('A budget of 0 holds no job. Give its size, such as "8G", or leave it out.')
     if kind == RESERVATION and not request.size:
         raise ValueError("A reservation needs at least one GPU. Give a count, or -1 for all that are usable.")
-    return request._replace(hold=0.0) if kind == LEASE and request.size == -1 else request
+    return request._replace(hold=0.0) if kind == LEASE and request.size == ALL else request

@@ -1,72 +1,113 @@
-"""Pure: the best set among the GPUs that can be had."""
+"""The best set among the devices that can be had."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
+from itertools import islice
+from typing import NamedTuple
 
-from ..vendors.nvidia.nvml_worker import FAR, NVLINK, PCIE_SWITCH
-from .verdicts import OCCUPIED, Verdict
+from ..vendors.device import Device, Link
+from .preference import Preference, Tier
+from .request import ALL
+
+# Every set is weighed while their number times their size is below this, as it is for up to 12 devices.
+_EXACT_WORK = 6000
 
 
-def choose(verdicts: Sequence[Verdict], size: int, links: Mapping[tuple[int, int], int]) -> list[Verdict]:
-    """Return `size` GPUs, or all for -1, in the order given. Too few gives an empty list.
+class Candidate(NamedTuple):
+    device: Device
+    preference: Preference
+    free: int
 
-    Sets compare by their GPUs' ranks, the number of models, the worst link, the close links to other
-    free GPUs that they would break, the free memory, and last the order given.
+
+def choose(candidates: Sequence[Candidate], size: int, links: Mapping[frozenset[str], Link]) -> list[Device]:
+    """Return `size` devices, or all, in the order given. Too few gives an empty list.
+
+    Sets compare by their devices' preferences, the number of models, the worst link, the close links to
+    other free devices that they would break, the free memory, and last the order given.
     """
-    usable = [verdict for verdict in verdicts if verdict.rank is not None]
-    if size == -1:
-        # A process that sees a MIG instance sees nothing else.
-        whole = [verdict for verdict in usable if not verdict.gpu.is_instance]
-        return whole or choose(usable, 1, links)
-    if len(usable) < size:
+    if size == ALL:
+        together = [candidate.device for candidate in candidates if not candidate.device.alone]
+        return together or choose(candidates, 1, links)
+    if len(candidates) < size:
         return []
-    everyone = range(len(usable))
-    distance = [[_distance(a, b, links) for b in usable] for a in usable]
-    ranks = [verdict.rank or () for verdict in usable]
-    spare = [position for position in everyone if ranks[position][0] < OCCUPIED]
-
-    def cost(chosen: list[int]) -> tuple[object, ...]:
-        left = [position for position in spare if position not in chosen]
-        broken = [distance[a][b] for a in chosen for b in left]
-        free = [usable[position].free for position in chosen]
-        return broken.count(NVLINK), broken.count(PCIE_SWITCH), -min(free), -sum(free), sorted(chosen)
-
-    def spread(chosen: list[int]) -> tuple[int, int]:
-        models = len({usable[position].gpu.name for position in chosen})
-        return models, max((distance[a][b] for a, b in combinations(chosen, 2)), default=NVLINK)
-
-    last_rank = sorted(ranks)[size - 1]
-    certain = [position for position in everyone if ranks[position] < last_rank]
-    # Trying every set of 8 in 16 is slow, so GPUs that differ only in free memory go in one group.
-    groups: list[list[int]] = []
-    for position in sorted(everyone, key=lambda position: -usable[position].free):
-        if ranks[position] != last_rank:
-            continue
-        for group in groups:
-            twin = group[0]
-            if usable[twin].gpu.name == usable[position].gpu.name and all(
-                distance[twin][other] == distance[position][other]
-                for other in everyone
-                if other not in (twin, position)
-            ):
-                group.append(position)
-                break
-        else:
-            groups.append([position])
-    sets = [certain + rest for rest in _draws(groups, size - len(certain))]
-    spreads = [spread(chosen) for chosen in sets]
-    tightest = min(spreads)
-    best = min((chosen for chosen, found in zip(sets, spreads, strict=True) if found == tightest), key=cost)
-    return [usable[position] for position in sorted(best)]
+    field = _Field(candidates, links)
+    cutoff = sorted(candidate.preference for candidate in candidates)[size - 1]
+    certain = [place for place, each in enumerate(candidates) if each.preference < cutoff]
+    tied = [place for place, each in enumerate(candidates) if each.preference == cutoff]
+    wanted, limit = size - len(certain), _EXACT_WORK // size
+    completions = list(islice(_draws(field.twins(tied), wanted), limit + 1))
+    if len(completions) > limit:
+        completions = [field.nearest(seed, tied)[:wanted] for seed in (*certain, *tied)]
+    best = min(({*certain, *rest} for rest in completions), key=field.cost)
+    return [candidates[place].device for place in sorted(best)]
 
 
-def _distance(a: Verdict, b: Verdict, links: Mapping[tuple[int, int], int]) -> int:
-    first, second = a.gpu.nvml_index, b.gpu.nvml_index
-    if first is None or second is None:
-        return FAR
-    return links.get((min(first, second), max(first, second)), FAR)
+class _Field:
+    """The candidates, by their place in the list, and the links between them."""
+
+    def __init__(self, candidates: Sequence[Candidate], links: Mapping[frozenset[str], Link]) -> None:
+        ids = [candidate.device.id for candidate in candidates]
+        self._names = [candidate.device.name for candidate in candidates]
+        self._free = [candidate.free for candidate in candidates]
+        self._spare = {place for place, each in enumerate(candidates) if each.preference.tier < Tier.CROWDED}
+        self._link = [[links.get(frozenset((a, b)), Link.FAR) for b in ids] for a in ids]
+        self._partners = {
+            link: [
+                {b for b, found in enumerate(row) if found is link and b != a}
+                for a, row in enumerate(self._link)
+            ]
+            for link in Link
+        }
+        self._tour = self._walk()
+
+    def cost(self, chosen: set[int]) -> tuple[object, ...]:
+        left, free = self._spare - chosen, [self._free[place] for place in chosen]
+        inside = (link for link in reversed(Link) if any(self._partners[link][a] & chosen for a in chosen))
+        worst = next(inside, Link.DIRECT)
+        broken = [
+            sum(len(self._partners[link][a] & left) for a in chosen)
+            for link in (Link.DIRECT, Link.PCIE_SWITCH)
+        ]
+        return (
+            len({self._names[place] for place in chosen}),
+            worst,
+            broken,
+            -min(free),
+            -sum(free),
+            sorted(chosen),
+        )
+
+    def twins(self, places: Sequence[int]) -> list[list[int]]:
+        """Group the devices that differ only in free memory, the most first. One is as good as the next."""
+        groups: list[list[int]] = []
+        for place in sorted(places, key=lambda place: -self._free[place]):
+            if group := next((group for group in groups if self._are_twins(group[0], place)), None):
+                group.append(place)
+            else:
+                groups.append([place])
+        return groups
+
+    def nearest(self, seed: int, places: Sequence[int]) -> list[int]:
+        """Order devices around one. Equally far ones follow the tour, which keeps close pairs together."""
+
+        def remoteness(place: int) -> tuple[bool, bool, Link, int]:
+            steps = (self._tour[place] - self._tour[seed]) % len(self._tour)
+            return place != seed, self._names[place] != self._names[seed], self._link[seed][place], steps
+
+        return sorted(places, key=remoteness)
+
+    def _are_twins(self, a: int, b: int) -> bool:
+        same_links = all(self._partners[link][a] - {b} == self._partners[link][b] - {a} for link in Link)
+        return self._names[a] == self._names[b] and same_links
+
+    def _walk(self) -> dict[int, int]:
+        """Number the devices along a walk that always goes on to the closest one not yet visited."""
+        walk, unvisited = [0], list(range(1, len(self._link)))
+        while unvisited:
+            walk.append(min(unvisited, key=self._link[walk[-1]].__getitem__))
+            unvisited.remove(walk[-1])
+        return {place: step for step, place in enumerate(walk)}
 
 
 def _draws(groups: list[list[int]], size: int) -> Iterator[list[int]]:

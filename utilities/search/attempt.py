@@ -1,253 +1,210 @@
-"""One attempt to get GPUs: read, choose, announce, read again, probe, grant."""
+"""One attempt to get devices: read, choose, announce, read the ledger again, probe, grant."""
 
 from __future__ import annotations
 
-import functools
 import math
-import os
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from ..claims.ledger import Entry, Ledger, LedgerError, new_token
-from ..claims.orphans import claimed_uuids, tidy
-from ..claims.record import TICKET, Record
-from ..claims.tickets import watch
+from ..claims.entry import Entry
+from ..claims.record import LEASE, Record
 from ..exceptions import warn
-from ..policy.plan import Plan, make_plan, offered_gpus
-from ..policy.queue import ahead_of
-from ..policy.request import LEASE, Request
-from ..policy.verdicts import OCCUPIED, Verdict, Viewpoint
-from ..system import locks
-from ..system.children import driver_timeout
-from ..system.processes import own_program, printable
-from ..units import Size, plural
-from ..vendors.device import Gpu
-from ..vendors.nvidia.inventory import Inventory, measure_by_probe
-from ..vendors.nvidia.probe import Prober
-from . import holdings, ranks
-from .counting import fresh_inventory
+from ..policy import words
+from ..policy.plan import Plan, make_plan
+from ..policy.request import ALL
+from ..policy.safety import Obstacle, is_crowded
+from ..system.children import Children, driver_timeout
+from ..vendors.device import Device
+from . import ranks, scanning
+from .claimant import Claimant
+from .holding import Grant
+from .sleeping import watch
+from .survey import read_records
 
+_MOST_ROUNDS = 200
+_MOST_RESCANS = 3
 _READING_LIFE_SECONDS = 2.0
-_MOST_SECOND_LOOKS = 3
+_MOST_SPARE_PROBES = 16
+_SIGNS_OF_A_PROBE = (Obstacle.BUSY, Obstacle.LOCKED, Obstacle.NO_ROOM)
 
 
-class Grant(NamedTuple):
-    inventory: Inventory
-    gpus: list[Gpu]
-    holding: holdings.Holding
+def attempt(claimant: Claimant, is_last: bool) -> Grant | Plan:
+    """Return the devices, or the plan that shows why they cannot be had now."""
+    with Children() as probes:
+        if worker := claimant.vendor.probe_worker:
+            probes.start_ahead(worker, min(claimant.request.fewest, _MOST_SPARE_PROBES))
+        return _Attempt(claimant, probes, is_last).run()
 
 
-class Claimant:
-    """One request's dealings with the ledger, over as many attempts as it takes."""
+class _Attempt:
+    def __init__(self, claimant: Claimant, probes: Children, is_last: bool) -> None:
+        self._claimant, self._request, self._probes = claimant, claimant.request, probes
+        self._is_last = is_last
+        self._probed: dict[str, Device] = {}
+        self._rescans = self._collisions = 0
+        claimant.forget_old_failures()
+        self._read()
+        self._outlast_until = time.monotonic() + driver_timeout()
 
-    def __init__(self, request: Request, command: Sequence[str] = ()) -> None:
-        self.request, self.ledger, self._command = request, Ledger(), command
-        self.identity = Record(
-            TICKET,
-            pid=os.getpid(),
-            program=printable(os.path.basename(command[0]) if command else own_program()),
-            created=time.time(),
-            rank=ranks.own_rank(),
+    def run(self) -> Grant | Plan:
+        for _ in range(_MOST_ROUNDS):
+            plan = self._claimant.plan(self._inventory)
+            siblings = self._claimant.siblings(plan.records)
+            if grant := self._join(plan, siblings):
+                return grant
+            chosen = [] if any(sibling.is_pending for sibling in siblings) else plan.choose()
+            could_be_more = not chosen or self._request.size == ALL
+            if (could_be_more and self._outlast_probes(plan, siblings)) or self._distrusts_reading(
+                plan, chosen
+            ):
+                self._read()
+            elif not chosen:
+                break
+            elif grant := self._claim(plan, chosen):
+                return grant
+        return plan
+
+    def _read(self) -> None:
+        self._ledger_at_reading = self._claimant.ledger.last_change()
+        self._inventory = self._claimant.read_devices()
+        self._stale_at = time.monotonic() + _READING_LIFE_SECONDS
+        # Of a probe that passed, a newer reading keeps only that fact.
+        self._inventory = self._inventory.updated(
+            device._replace(proven=True) if device.measured and probed.proven else probed
+            for device in self._inventory.devices
+            if (probed := self._probed.get(device.id)) and not device.fault
         )
-        self.is_unrecorded = False
-        self.sick: dict[str, Gpu] = {}  # Failed their probe. Trying them at every turn would lose the turn.
-        self._is_first_attempt = True
-        self._unjoinable: set[str] = set()  # Another process holds these as the same rank.
-        holdings.adopt_from_ended_threads()
 
-    def attempt(self, outlast: bool, on_claim: Callable[[], None]) -> Grant | Plan:
-        """Return the GPUs, or the plan that shows why they cannot be had now.
+    def _outlast_probes(self, plan: Plan, siblings: Sequence[Record]) -> bool:
+        """Wait for the fate of claims that are still being probed, and say whether there were any.
 
-        With `outlast`, it first waits for the fate of rivals that are still probing.
+        They may come to nothing, or be over in a moment, and a caller that will not wait would fail in vain.
         """
-        give_up = time.monotonic() + driver_timeout()
-        probed = dict(self.sick)
-        second_looks = collisions = 0
-        with Prober() as prober:
-            last_change = self.ledger.last_change()
-            inventory = self._read_gpus(lambda: self._use_the_wait(prober))
-            stale_at = time.monotonic() + _READING_LIFE_SECONDS
-            while True:
-                plan = self._plan(inventory, probed)
-                siblings = self._siblings(plan.records)
-                if grant := self._join(plan, siblings):
-                    return grant
-                chosen = [] if any(sibling.is_pending for sibling in siblings) else plan.choose()
-                pending = [record for record in (*plan.rivals, *siblings) if record.is_pending]
-                is_fresh = time.monotonic() < stale_at
-                unsure = not chosen or self.request.size == -1
-                if unsure and pending and (outlast or siblings) and time.monotonic() < give_up:
-                    watch(self.ledger, pending, plan.view.now, give_up)
-                elif unsure and second_looks < _MOST_SECOND_LOOKS and self._saw_a_probe(plan, last_change):
-                    second_looks += 1
-                elif not chosen:
-                    return plan
-                elif is_fresh:
-                    if not (entry := self._announce(plan, chosen)):
-                        collisions += 1
-                        time.sleep(os.urandom(1)[0] / 255 * 0.002 * 2 ** min(collisions, 6))
-                    elif grant := self._prove(entry, plan, chosen, prober, probed, on_claim):
-                        return grant
-                    continue
-                last_change = self.ledger.last_change()
-                inventory = self._read_gpus()
-                stale_at = time.monotonic() + _READING_LIFE_SECONDS
-
-    def post(self, record: Record) -> Entry:
-        """Publish a record. A search can do without the ledger; a reservation cannot."""
-        try:
-            return self.ledger.post(record)
-        except LedgerError as error:
-            if self.request.kind != LEASE:
-                raise
-            self.is_unrecorded = True
-            if locks.SUPPORTED:
-                _warn_once(f"{error} Until then, another program may be given the same GPUs.")
-            return Entry(record._replace(token=new_token()))
-
-    def viewpoint(self, inventory: Inventory) -> Viewpoint:
-        view = holdings.viewpoint(inventory.contexts)
-        if self.request.kind == LEASE:
-            return view
-        return Viewpoint(view.now, view.pid, view.ancestors, contexts=view.contexts)  # Always fresh GPUs.
-
-    def _use_the_wait(self, prober: Prober) -> None:
-        prober.warm_up(self.request.fewest)
-        if self._is_first_attempt:
-            self._is_first_attempt = False
-            tidy(self.ledger)
-
-    def _read_gpus(self, meanwhile: Callable[[], None] | None = None) -> Inventory:
-        inventory = fresh_inventory(meanwhile=meanwhile)
-        offered = offered_gpus(inventory, self.request)
-        if not offered:
-            raise ValueError(f"No GPU is visible. {inventory.problem}")
-        if len(offered) < self.request.size:
-            mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-            under = "" if mask is None else f" under CUDA_VISIBLE_DEVICES={mask!r:.80}"
-            sick = "".join(f" {gpu.label} is {gpu.fault}." for gpu in inventory.gpus if not gpu.uuid)
-            raise ValueError(
-                f"{self.request.size} GPUs were requested, but CUDA shows only "
-                f"{plural(len(offered), 'device')}{under}.{sick} Ask for at most {len(offered)}."
-            )
-        job = ranks.job_key(self.request, [gpu.uuid for gpu in offered], self._command)
-        self.identity = self.identity._replace(job=job)
-        if all(gpu.measured for gpu in offered):
-            return inventory
-        return measure_by_probe(inventory, claimed_uuids(self.ledger.read()) | self.sick.keys())
-
-    def _plan(self, inventory: Inventory, probed: dict[str, Gpu]) -> Plan:
-        # Of a probe that passed, keep only that fact, if there is a newer reading.
-        passed = [
-            gpu for gpu in inventory.gpus if gpu.measured and gpu.uuid in probed and probed[gpu.uuid].proven
-        ]
-        inventory = inventory.updated([*probed.values(), *(gpu._replace(proven=True) for gpu in passed)])
-        view, records, request = self.viewpoint(inventory), self.ledger.read(), self.request
-        parents = [record.token for record in records if record.token in view.ancestors]
-        self.identity = self.identity._replace(parents=parents)
-        if request.is_plain and len(offered_gpus(inventory, request)) == 1:
-            request = request._replace(allow_busy=True)  # There is nothing to choose.
-        # A rank that ended early still shows the others what the job chose.
-        ended = [record for record in self._siblings(records) if not record.alive]
-        view = view._replace(again=view.again | {uuid for record in ended for uuid in record.gpus})
-        ahead = ahead_of(self.identity, records, view.now)
-        return make_plan(request, inventory, records, view, ahead, holdings.held_gpus())
-
-    def _siblings(self, records: Sequence[Record]) -> list[Record]:
-        """Return the claims that other ranks of this job have made for this same call."""
-        job, rank = self.identity.job, self.identity.rank
-        return [
-            record
-            for record in records
-            if job and record.job == job and record.rank != rank and record.kind == self.request.kind
-            if record.token not in self._unjoinable
-        ]
-
-    def _join(self, plan: Plan, siblings: list[Record]) -> Grant | None:
-        for sibling in siblings:
-            if sibling.granted and (entry := self.ledger.join(sibling)):
-                if entry.take_seat(ranks.seat_of(self.identity.rank or "0")):
-                    return settle(self.request, plan.inventory, entry, plan.view)
-                entry.withdraw()
-                self._unjoinable.add(sibling.token)
-        return None
-
-    def _saw_a_probe(self, plan: Plan, last_change: int | None) -> bool:
-        """Say whether what NVML showed may have been a rival's probe that has since gone."""
-        occupied = any(verdict.status == "occupied" and not verdict.rivals for verdict in plan.verdicts)
-        return occupied and self.ledger.last_change() != last_change
-
-    def _announce(self, plan: Plan, chosen: list[Verdict]) -> Entry | None:
-        """Post the claim and keep it, unless a second look shows that a rival has posted too."""
-        request, now = self.request, time.time()
-        budget = request.budget or Size()
-        entry = self.post(
-            self.identity._replace(
-                kind=request.kind,
-                gpus=[verdict.gpu.uuid for verdict in chosen],
-                created=now,
-                expires=None if math.isinf(request.hold) else now + request.hold,
-                shared=request.budget is not None or any(verdict.status != "usable" for verdict in chosen),
-                budgets={v.gpu.uuid: budget.of(v.gpu.total) or 0 for v in chosen if request.budget},
-            )
+        pending = [record for record in (*plan.rivals, *siblings) if record.is_pending]
+        has_no_next_attempt = self._is_last or self._request.size == ALL
+        if not (pending and (has_no_next_attempt or siblings) and time.monotonic() < self._outlast_until):
+            return False
+        watch(
+            self._claimant.ledger, pending, plan.caller.now, self._outlast_until, self._claimant.ticket.beat
         )
+        return True
+
+    def _distrusts_reading(self, plan: Plan, chosen: Sequence[Device]) -> bool:
+        # After Ctrl-Z or a long probe, a program outside anydevice may have taken a device that looked free.
+        is_stale = bool(chosen) and time.monotonic() > self._stale_at
+        # What looked like a job may have been the probe of a rival whose claim has gone since.
+        saw_a_probe = (
+            (not chosen or self._request.size == ALL)
+            and any(verdict.refusal in _SIGNS_OF_A_PROBE for verdict in plan.verdicts)
+            and self._claimant.ledger.last_change() != self._ledger_at_reading
+        )
+        if self._rescans >= _MOST_RESCANS or not (is_stale or saw_a_probe):
+            return False
+        self._rescans += 1
+        return True
+
+    def _join(self, plan: Plan, siblings: Sequence[Record]) -> Grant | None:
+        """Take the answer that another rank of this job has been granted."""
+        claimant = self._claimant
+        for sibling in siblings:
+            if held := claimant.holding_of(sibling):  # It answered this rank's previous call too.
+                return claimant.settle(held.entry, plan.inventory, plan.caller)
+            if sibling.granted and (entry := claimant.ledger.join(sibling)):
+                if entry.take_seat(ranks.seat_of(claimant.identity.rank or "0")):
+                    return claimant.settle(entry, plan.inventory, plan.caller)
+                entry.withdraw()
+                claimant.unjoinable.add(sibling.token)
+        return None
+
+    def _claim(self, plan: Plan, chosen: Sequence[Device]) -> Grant | None:
+        entry = self._claimant.post(self._record_for(plan, chosen))
         try:
-            # Of two rivals, the later one to post is sure to see the other here.
-            records = [record for record in self.ledger.read() if record.token != entry.record.token]
-            after = make_plan(plan.request, plan.inventory, records, plan.view._replace(now=time.time()))
-            ranks_now = {verdict.gpu.uuid: verdict.rank for verdict in after.verdicts}
-            holds = all((ranks_now[v.gpu.uuid] or (math.inf,)) <= (v.rank or ()) for v in chosen)
-            if holds and not any(sibling.alive for sibling in self._siblings(records)):
-                return entry
+            if self._has_collided(entry, plan, chosen):
+                entry.withdraw()
+                self._back_off()
+                return None
+            # The ticket goes before the probe, so that the next waiter can start on its own.
+            self._claimant.ticket.take_down()
+            if not self._prove(plan, chosen):
+                entry.withdraw()
+                return None
+            self._warn_about(plan, chosen)
+            entry.grant()
+            return self._claimant.settle(entry, plan.inventory, plan.caller)
         except BaseException:
             entry.withdraw()
             raise
-        entry.withdraw()
-        return None
 
-    def _prove(
-        self,
-        entry: Entry,
-        plan: Plan,
-        chosen: list[Verdict],
-        prober: Prober,
-        probed: dict[str, Gpu],
-        on_claim: Callable[[], None],
-    ) -> Grant | None:
-        try:
-            on_claim()
-            known = {*plan.view.contexts, *plan.view.settled}
-            results = prober.probe([v.gpu for v in chosen if not v.gpu.proven and v.gpu.uuid not in known])
-            probed.update((gpu.uuid, gpu) for gpu in results)
-            self.sick.update((gpu.uuid, gpu) for gpu in results if gpu.fault)
-            # Without NVML, the probe can be a GPU's first reading, which has yet to be judged.
-            unread = {verdict.gpu.uuid for verdict in chosen if not verdict.gpu.measured}
-            if all(gpu.proven and gpu.uuid not in unread for gpu in results):
-                if not self.request.allow_busy and chosen[0].rank and chosen[0].rank[0] == OCCUPIED:
-                    _warn_of_no_choice(chosen[0], plan.inventory)
-                entry.grant()
-                return settle(self.request, plan.inventory, entry, plan.view)
-        except BaseException:
-            entry.withdraw()
-            raise
-        entry.withdraw()
-        return None
+    def _record_for(self, plan: Plan, chosen: Sequence[Device]) -> Record:
+        request, identity, now = self._request, self._claimant.identity, time.time()
+        ids = [device.id for device in chosen]
+        return identity._replace(
+            kind=request.kind,
+            gpus=ids,
+            created=now,
+            expires=None if math.isinf(request.hold) else now + request.hold,
+            shared=request.budget is not None
+            or any(is_crowded(plan.verdict_on(each).situation) for each in chosen),
+            budgets={each.id: budget for each in chosen if (budget := request.budget_on(each)) is not None},
+            answers=ranks.earlier_calls_answered_by(ids) if identity.job and request.kind == LEASE else None,
+        )
 
+    def _has_collided(self, entry: Entry, plan: Plan, chosen: Sequence[Device]) -> bool:
+        """Read the ledger again. Of two rivals, the later one to post is sure to see the other here."""
+        everything = read_records(self._claimant.ledger, plan.inventory)
+        records = [record for record in everything if record.token != entry.record.token]
+        if any(sibling.alive for sibling in self._claimant.siblings(records)):
+            return True
+        after = make_plan(plan.request, plan.inventory, records, plan.caller._replace(now=time.time()))
+        known = {record.token for record in plan.records}
+        verdicts = [after.verdict_on(device) for device in chosen]
+        # A new lease may be no obstacle to this caller, but another device might now be better.
+        has_new_lease = any(lease.token not in known for each in verdicts for lease in each.situation.leases)
+        return has_new_lease or any(verdict.refusal for verdict in verdicts)
 
-def settle(request: Request, inventory: Inventory, entry: Entry, view: Viewpoint) -> Grant:
-    """Make a granted claim this process's own."""
-    gpus = [gpu for gpu in offered_gpus(inventory, request) if gpu.uuid in entry.record.gpus]
-    ranks.remember(request, entry.record.token, entry.record.gpus)
-    return Grant(inventory, gpus, holdings.keep(entry, view))
+    def _back_off(self) -> None:
+        """Both rivals may have withdrawn. A pause of random length keeps them from colliding again."""
+        import random
 
+        self._collisions += 1
+        time.sleep(random.SystemRandom().uniform(0, 0.002 * 2 ** min(self._collisions, 6)))
+        self._claimant.ticket.beat()
 
-def _warn_of_no_choice(only: Verdict, inventory: Inventory) -> None:
-    has_others = sum(gpu.permitted for gpu in inventory.gpus) > 1
-    hint = " `anydevice run` can reach the other MIG instances." if has_others else ""
-    warn(f"{only.gpu.label} is the only visible GPU, so it is returned although it is {only.text}.{hint}")
+    def _prove(self, plan: Plan, chosen: Sequence[Device]) -> bool:
+        """Probe the devices, except where the caller's job is at work, and say whether all may be granted."""
+        unproven = [
+            device
+            for device in chosen
+            if not (
+                device.proven
+                or device.id in plan.caller.contexts
+                or plan.verdict_on(device).situation.is_home
+            )
+        ]
+        began = time.monotonic()
+        results = scanning.probe(self._claimant.vendor, unproven, self._probes)
+        for device in results:
+            self._probed[device.id] = device
+            if device.fault:
+                self._claimant.note_failure(device, time.monotonic() - began)
+        self._inventory = self._inventory.updated(results)
+        # Where the probe was a device's first reading, that reading has yet to be judged.
+        return all(device.proven for device in results) and all(device.measured for device in unproven)
 
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warn(message)
+    def _warn_about(self, plan: Plan, chosen: Sequence[Device]) -> None:
+        first = plan.verdict_on(chosen[0])
+        if plan.request.allow_busy and not self._request.allow_busy and is_crowded(first.situation):
+            standing = words.standing_of(first, plan.request, plan.caller)
+            has_others = sum(device.permitted for device in plan.inventory.devices) > 1
+            hint = (
+                " `anydevice run` can reach devices that this process has no ordinal for."
+                if has_others
+                else ""
+            )
+            warn(
+                f"{chosen[0].label} is the only visible GPU, so it is returned although it is "
+                f"{standing}.{hint}"
+            )
+        if len({device.name for device in chosen}) > 1:
+            models = ", ".join(f"{device.label} is a {device.name}" for device in chosen)
+            warn(f"The GPUs differ, so the slowest will set the pace: {models}. Ask for one model.")

@@ -1,23 +1,24 @@
-"""Every GPU and how it stands, for people and for tools."""
+"""Every device and how it stands, for people and for tools."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..claims.ledger import Ledger
-from ..claims.orphans import claimed_uuids, claims_by_gpu
-from ..claims.record import Record
-from ..policy.request import LEASE, RESERVATION, Request
-from ..policy.verdicts import Viewpoint, judge
+from ..claims.record import LEASE, RESERVATION, TICKET, Record
+from ..policy.caller import Caller
+from ..policy.occupancy import is_desktop_program
+from ..policy.plan import Plan, make_plan
+from ..policy.queue import ahead_of
+from ..policy.request import Request
+from ..policy.words import Standing, standing_of
 from ..system.processes import owner_of, program_of, user_name
-from ..vendors.device import Gpu, GpuProcess
-from ..vendors.nvidia.inventory import Inventory, measure_by_probe
-from ..vendors.nvidia.masks import MASK
-from . import holdings
-from .counting import fresh_inventory
+from ..vendors.base import Scan, Vendor
+from ..vendors.device import Device, DeviceProcess, Inventory
+from . import holdings, scanning
+from .survey import claimed_ids, read_records
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +44,13 @@ class HolderInfo:
 class DeviceInfo:
     """One device. Sizes are bytes, and an unknown value is None.
 
-    `status` is "usable", "occupied", "reserved", "unhealthy", "hidden" (from CUDA, as by the mask) or
-    "partitioned" (its MIG instances follow it).
+    `status` is "usable", "occupied", "reserved", "unhealthy", "hidden" (as by the mask) or "partitioned"
+    (its partitions follow it).
     """
 
     accelerator: str = "cuda"
     index: int | None  # As torch sees it in this process.
-    nvml_index: int | None = None  # As nvidia-smi shows it.
+    nvml_index: int | None = None  # As the vendor's tool shows it.
     uuid: str | None = None
     name: str | None = None
     total_memory: int | None = None
@@ -63,66 +64,72 @@ class DeviceInfo:
     reason: str | None = None
 
 
-def list_cuda_devices() -> list[DeviceInfo]:
-    """Return every GPU in nvidia-smi's order, the sick and the hidden ones too. Nothing is claimed.
-
-    Where NVML answers, nothing is probed either, so a GPU that fails only when it is used looks usable.
-    """
-    return describe_devices(*survey())
-
-
-def survey() -> tuple[Inventory, list[Record]]:
-    inventory, records = fresh_inventory(hidden_too=True), Ledger().read()
-    return measure_by_probe(inventory, claimed_uuids(records)), records
+def survey(vendor: Vendor) -> Plan:
+    """Return the plan that a newcomer who asks for one device would make. Nothing is claimed."""
+    ledger = Ledger()
+    inventory = scanning.with_warnings_given(scanning.scan(vendor, Scan(hidden_too=True)))
+    return newcomers_plan(scanning.measure_by_probe(vendor, inventory, claimed_ids(ledger.read())), ledger)
 
 
-def describe_devices(inventory: Inventory, records: Sequence[Record]) -> list[DeviceInfo]:
-    claims = claims_by_gpu(inventory.gpus, records)
-    view = Viewpoint(time.time(), os.getpid(), set(holdings.inherited_tokens()), contexts=inventory.contexts)
-    return [_describe(gpu, claims[gpu.uuid], view) for gpu in inventory.gpus]
-
-
-def _describe(gpu: Gpu, claims: list[Record], view: Viewpoint) -> DeviceInfo:
-    verdict = judge(gpu, claims, Request(), view)
-    status, reason = verdict.status, verdict.reason
-    if gpu.partitioned and not gpu.fault:
-        status, reason = "partitioned", "it is in MIG mode, so only its instances can be used"
-    elif status != "unhealthy" and not gpu.permitted:
-        status, reason = "hidden", f"by {MASK}" if MASK in os.environ else "CUDA does not list it"
-    return DeviceInfo(
-        index=gpu.ordinal,
-        nvml_index=gpu.nvml_index,
-        uuid=gpu.uuid or None,
-        name=gpu.name,
-        total_memory=gpu.total,
-        used_memory=gpu.used,
-        free_memory=gpu.free,
-        shared_memory=gpu.unified,
-        utilization=gpu.load,
-        processes=tuple(map(_describe_process, gpu.processes)),
-        holders=tuple(_describe_holder(record, gpu.uuid) for record in claims if record.blocks(view.now)),
-        status=status,
-        reason=reason,
+def newcomers_plan(inventory: Inventory, ledger: Ledger) -> Plan:
+    records, now = read_records(ledger, inventory), time.time()
+    caller = Caller(now, os.getpid(), ancestors=set(holdings.inherited_tokens()), contexts=inventory.contexts)
+    return make_plan(
+        Request(size=1), inventory, records, caller, ahead_of(Record(TICKET, created=now), records, now)
     )
 
 
-def _describe_process(process: GpuProcess) -> ProcessInfo:
+def describe_devices(vendor: Vendor, plan: Plan) -> list[DeviceInfo]:
+    return [_describe(device, _standing(vendor, device, plan), plan) for device in plan.inventory.devices]
+
+
+def _standing(vendor: Vendor, device: Device, plan: Plan) -> Standing:
+    if device.fault:
+        return Standing("unhealthy", device.fault)
+    if device.divided:
+        return Standing("partitioned", device.divided)
+    if not device.permitted:
+        masks = " and ".join(name for name in vendor.masks if name in os.environ)
+        return Standing("hidden", f"by {masks}" if masks else f"{vendor.runtime} does not list it")
+    return standing_of(plan.verdict_on(device), plan.request, plan.caller)
+
+
+def _describe(device: Device, standing: Standing, plan: Plan) -> DeviceInfo:
+    return DeviceInfo(
+        accelerator=device.accelerator,
+        index=device.ordinal,
+        nvml_index=device.number,
+        uuid=device.id or None,
+        name=device.name,
+        total_memory=device.total,
+        used_memory=device.used,
+        free_memory=device.free,
+        shared_memory=device.unified,
+        utilization=device.load,
+        processes=tuple(map(_describe_process, device.processes)),
+        holders=tuple(_describe_holder(claim, device.id) for claim in plan.board.claims.get(device.id, ())),
+        status=standing.status,
+        reason=standing.reason,
+    )
+
+
+def _describe_process(process: DeviceProcess) -> ProcessInfo:
     uid = owner_of(process.pid)
     return ProcessInfo(
         pid=process.pid,
         user=None if uid is None else user_name(uid),
         program=program_of(process.pid),
         memory=process.memory,
-        graphics=process.graphics,
+        graphics=is_desktop_program(process),
     )
 
 
-def _describe_holder(record: Record, uuid: str) -> HolderInfo:
+def _describe_holder(claim: Record, device_id: str) -> HolderInfo:
     return HolderInfo(
-        kind=LEASE if record.kind == LEASE else RESERVATION,
-        user=user_name(record.uid),
-        program=record.program or None,
-        pid=record.pid or None,
-        since=record.created or None,
-        budget=record.budgets.get(uuid),
+        kind=LEASE if claim.kind == LEASE else RESERVATION,
+        user=claim.user,
+        program=claim.program or None,
+        pid=claim.pid or None,
+        since=claim.created or None,
+        budget=claim.budgets.get(device_id),
     )

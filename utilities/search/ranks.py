@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import json
 import os
-import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from ..claims.record import Record
 from ..policy.request import Request
-
-ANSWERS_VARIABLE = "ANYDEVICE_ANSWERS"
+from ..system.host import IS_WINDOWS, network_identity
+from .state import ANSWERS_VARIABLE, state
 
 _MOST_ANSWERS = 32
+_MOST_CALLS_BEHIND = 256
 _JOB_VARIABLES = (
     "TORCHELASTIC_RUN_ID",
     "TORCHELASTIC_RESTART_COUNT",
@@ -32,82 +34,100 @@ _JOB_VARIABLES = (
 class Answer(NamedTuple):
     call: str
     token: str
-    uuids: list[str]
+    ids: list[str]
 
 
-class _History:
-    def __init__(self) -> None:
-        self.pid, self.calls = os.getpid(), 0
-        self.answers: dict[str, Answer] = {}
-        try:
-            found = json.loads(os.environ[ANSWERS_VARIABLE])
-            self.elder_pid, self.elder_rank = found["pid"], found["rank"]
-            self.elder_answers = {answer.call: answer for answer in map(Answer._make, found["answers"])}
-        except (KeyError, TypeError, ValueError):
-            self.elder_pid, self.elder_rank, self.elder_answers = None, None, {}
+class _Starter(NamedTuple):
+    """The process that searched before it started this one."""
 
-
-_histories: dict[int, _History] = {}
-
-
-def _history() -> _History:
-    return _histories.get(os.getpid()) or _histories.setdefault(os.getpid(), _History())
+    pid: int | None = None
+    rank: str | None = None
+    answers: Sequence[Answer] = ()
 
 
 def own_rank() -> str | None:
     """Return this process's rank, or None if it is not one. A rank's own children are not."""
-    rank = _rank_in_environment()
-    history = _history()
-    return None if rank == history.elder_rank and history.elder_pid != history.pid else rank
+    rank, starter = _rank_in_environment(), _starter()
+    return None if rank == starter.rank and starter.pid != os.getpid() else rank
 
 
 def seat_of(rank: str) -> int:
     return int(rank.rpartition("/")[2][:9])
 
 
-def job_key(request: Request, uuids: Sequence[str], command: Sequence[str]) -> str | None:
+def job_key(request: Request, ids: Sequence[str], command: Sequence[str]) -> str | None:
     """Return what this call has in common with the other ranks' same call, and with no other."""
     if own_rank() is None:
         return None
     import hashlib
 
     # Ranks may differ in their later arguments, but hardly in the program and its script.
-    facts: list[Any] = [_call(request), sorted(uuids), command[:2], *map(os.environ.get, _JOB_VARIABLES)]
+    facts: list[Any] = [_call(request), sorted(ids), command[:2], *map(os.environ.get, _JOB_VARIABLES)]
     # A new torchrun can have the same port as the orphans of a killed one, but not their log folder.
     facts.append(os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))))
     if not ("MASTER_PORT" in os.environ or "SLURM_STEP_ID" in os.environ):
         facts.append(os.getppid())
-    if os.path.exists("/proc/self/ns/net"):  # Each container has its own port 29500.
-        facts += os.stat("/proc/self/ns/net").st_ino, os.geteuid()
+    facts += network_identity()  # Each container has its own port 29500.
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
+
+
+def claims_of_other_ranks(identity: Record, kind: str, records: Sequence[Record]) -> list[Record]:
+    """Return the claims that other ranks of this job have made for this same call."""
+    return [
+        record
+        for record in records
+        if identity.job and identity.job in (record.job, *(record.answers or ()))
+        if record.rank != identity.rank and record.kind == kind
+    ]
+
+
+def earlier_calls_answered_by(ids: Collection[str]) -> list[str]:
+    """Return the keys of this thread's earlier leases of just these devices.
+
+    A new lease that lists them can replace those, since a slower rank then finds its answer there.
+    """
+    same = [
+        holding.entry.record
+        for holding in list(state.value.holdings)
+        if holding.is_lease and holding.thread is threading.current_thread()
+        if set(holding.entry.record.gpus) == set(ids)
+    ]
+    keys = [key for record in same for key in (*(record.answers or ()), record.job) if key]
+    return list(dict.fromkeys(keys))[-_MOST_CALLS_BEHIND:]
 
 
 def replay(request: Request) -> Answer | None:
     """Return what rank 0 got for this call, if it made the call before it started this rank."""
-    history = _history()
+    starter, call = _starter(), _call(request)
     is_rerun = "LOCAL_RANK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ and own_rank()
     # On Windows, a virtual environment's python starts a second process.
-    if is_rerun and (history.elder_pid == os.getppid() or sys.platform == "win32"):
-        return history.elder_answers.pop(_call(request), None)
+    if is_rerun and (starter.pid == os.getppid() or IS_WINDOWS) and call not in state.value.answers:
+        return next((answer for answer in starter.answers if answer.call == call), None)
     return None
 
 
-def remember(request: Request, token: str, uuids: Sequence[str]) -> None:
-    """Leave an answer, an empty one too, for the ranks that this process may start.
-
-    Only successes are counted, since ranks may retry a different number of times.
-    """
-    history = _history()
-    answer = Answer(_call(request), token, list(uuids))
-    history.calls += bool(uuids)
-    if len(history.answers) < _MOST_ANSWERS:
-        history.answers[answer.call] = answer
-        fields = {"pid": history.pid, "rank": _rank_in_environment(), "answers": [*history.answers.values()]}
+def remember(request: Request, token: str = "", ids: Sequence[str] = ()) -> None:
+    """Leave an answer, an empty one too, for the ranks that this process may start."""
+    answers, call = state.value.answers, _call(request)
+    state.value.answers_of_starter()
+    if ids:  # Only successes are counted, since ranks may retry a different number of times.
+        state.value.granted_calls += 1
+    if len(answers) < _MOST_ANSWERS:
+        answers[call] = Answer(call, token, list(ids))
+        fields = {"pid": os.getpid(), "rank": _rank_in_environment(), "answers": [*answers.values()]}
         os.environ[ANSWERS_VARIABLE] = json.dumps(fields, separators=(",", ":"))
 
 
+def _starter() -> _Starter:
+    try:
+        found = json.loads(state.value.answers_of_starter())
+        return _Starter(found["pid"], found["rank"], list(map(Answer._make, found["answers"])))
+    except (KeyError, TypeError, ValueError):
+        return _Starter()
+
+
 def _call(request: Request) -> str:
-    return f"{_history().calls} {request.kind} {request.size}"
+    return f"{state.value.granted_calls} {request.kind} {request.size}"
 
 
 def _rank_in_environment() -> str | None:

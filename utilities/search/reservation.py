@@ -1,37 +1,34 @@
-"""GPUs that are kept for a job for as long as it runs."""
+"""Devices that are kept for a job for as long as it runs."""
 
 from __future__ import annotations
 
 import os
 import subprocess
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from ..claims.ledger import Ledger, LedgerError
-from ..policy.request import RESERVATION, parse_request
+from ..system.jobs import start_job
 from ..system.processes import CLAIMS_VARIABLE
-from ..vendors.nvidia.job_mask import job_variables
 from . import holdings
-from .attempt import Grant
-from .waiting import acquire_or_raise
+from .holding import Grant
 
 
 class Reservation:
-    """Reserved GPUs, from `reserve_cuda_devices`.
+    """Reserved devices.
 
     They are freed by `release`, by the end of a `with` block, or by the end of the process.
 
     Attributes:
-        devices: Their ordinals in this process. A MIG instance that has none is None.
+        devices: Their ordinals in this process. A partition that has none is None.
         uuids: Their UUIDs, in the same order.
     """
 
     def __init__(self, grant: Grant) -> None:
-        self.devices = [gpu.ordinal for gpu in grant.gpus]
-        self.uuids = [gpu.uuid for gpu in grant.gpus]
+        self.devices = [device.ordinal for device in grant.devices]
+        self.uuids = [device.id for device in grant.devices]
         self._holding = grant.holding
-        self._variables = job_variables(grant.inventory, grant.gpus)
+        self._variables = grant.job_variables()
 
     def __repr__(self) -> str:
         return f"<Reservation of {self.devices}{'' if self._holding.entry.is_open else ', ended'}>"
@@ -43,7 +40,7 @@ class Reservation:
         self.release()
 
     def environ(self) -> dict[str, str]:
-        """Return a copy of `os.environ` that gives a job exactly these GPUs."""
+        """Return a copy of `os.environ` that gives a job exactly these devices."""
         if not self._holding.entry.is_open:
             raise RuntimeError(
                 f"The reservation of {self.devices} was released or handed to a job. Reserve again, or "
@@ -52,48 +49,25 @@ class Reservation:
         return holdings.environment_for_job([self._holding], self._variables)
 
     def popen(self, command: Sequence[str | os.PathLike[str]] | str, **kwargs: Any) -> subprocess.Popen[Any]:
-        """Start a job on these GPUs and hand it the reservation, which then ends when the job does.
+        """Start a job on these devices and hand it the reservation, which then ends when the job does.
 
         The arguments are `subprocess.Popen`'s. An `env` gets the mask added. If the job cannot start,
-        the GPUs are released.
+        the devices are released.
         """
-        environment, job_entry = self.environ(), None
+        environment, own = self.environ(), self._holding.entry
         if kwargs.get("env") is not None:
             environment = {**kwargs["env"], **self._variables, CLAIMS_VARIABLE: environment[CLAIMS_VARIABLE]}
         try:
-            # The job gets locks of its own, so that neither this process nor its forks hold them.
-            job_entry = Ledger(self._holding.entry.directory).join(self._holding.entry.record)
-            if job_entry is None:
+            # The job gets a grip of its own, so that this process's forks do not keep the record alive.
+            jobs = Ledger(os.path.dirname(own.file.path)).join(own.record) if own.file else None
+            if jobs is None or jobs.file is None:
                 raise LedgerError(f"The record that reserved {self.devices} was deleted. Reserve again.")
-            if self._holding.entry.seat is not None:
-                job_entry.take_seat(self._holding.entry.seat)
-            job_entry.kept_by_forks_of = threading.get_ident()  # With preexec_fn, Popen is a real fork.
-            job_entry.move_high()
-            passed = (*kwargs.get("pass_fds", ()), *job_entry.descriptors)
-            return subprocess.Popen(command, **{**kwargs, "env": environment, "pass_fds": passed})
+            if own.seat is not None:
+                jobs.take_seat(own.seat)
+            return start_job(command, jobs.file, **{**kwargs, "env": environment})
         finally:
-            if job_entry:
-                job_entry.close()
             self.release()
 
     def release(self) -> None:
-        """Free the GPUs, unless a job or another rank holds them. Calling it again does nothing."""
+        """Free the devices, unless a job or another rank holds them. Calling it again does nothing."""
         holdings.release(self._holding)
-
-
-def reserve_cuda_devices(
-    num_devices: int = 1,
-    *,
-    min_free: int | str | None = None,
-    allow_busy: bool = False,
-    budget: int | str | None = None,
-    timeout: float | None = 0,
-) -> Reservation:
-    """Reserve GPUs for a job. Every call takes fresh ones, all or nothing.
-
-    With a `budget` of memory, each GPU is shared with other jobs that have budgets. The other
-    arguments and the errors are those of `find_usable_cuda_devices`. It also raises `RuntimeError`
-    where claims cannot be recorded.
-    """
-    request = parse_request(RESERVATION, num_devices, min_free, allow_busy, timeout, budget=budget)
-    return Reservation(acquire_or_raise(request))

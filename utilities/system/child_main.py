@@ -1,4 +1,7 @@
-"""Run the worker named on the command line: one request from stdin, its messages to stdout."""
+"""Run a worker: one request from stdin, its messages to stdout.
+
+The argument is the file of a bare worker, or the full name of any other.
+"""
 
 import _thread
 import marshal
@@ -6,23 +9,30 @@ import os
 import sys
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(requests: int) -> None:
     # The parent never writes again, so this returns when it dies, even while the driver hangs.
-    os.read(0, 1)
+    os.read(requests, 1)
     os._exit(1)
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever a library prints must not reach the replies.
-    sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "vendors", "nvidia"))
-    worker = __import__(sys.argv[1], fromlist=["work"])
-    request, search_path, variables = marshal.load(sys.stdin.buffer)
-    _thread.start_new_thread(_end_with_parent, ())
-    sys.path += search_path
+    # What a library prints must not reach the replies. And on Windows, importing numpy blocks while a
+    # thread reads descriptor 0.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    folder, name = os.path.split(sys.argv[1].removesuffix(".py"))
+    if folder:
+        sys.path.append(folder)
+        __import__(name)  # Now, since a worker that was started ahead has time until its request comes.
+        sys.path.remove(folder)
+    request, variables, parents_path = marshal.load(requests)
+    _thread.start_new_thread(_end_with_parent, (requests.fileno(),))
+    sys.path = sys.path + parents_path if folder else parents_path
     os.environ.update(variables)
     try:
-        for message in worker.work(request):
+        for message in __import__(name, fromlist=["work"]).work(request):
             marshal.dump(message, replies)
             replies.flush()
     except Exception as error:

@@ -2,32 +2,45 @@
 
 Threads cannot do this: they would poison fork, and one that hangs keeps the library's lock.
 `subprocess.run(timeout=)` cannot either, as it waits for ever on a child that the kill does not end.
+
+A worker is a module with a generator `work(request)` that yields dicts of plain values. A *bare* one runs
+under `python -I -S`, outside the package, and imports as little as it can: every search pays for its start.
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
 import marshal
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
+from ..exceptions import HostError
 from ..units import parse_seconds
+from .forks import after_fork, no_fork, opening_descriptors
 
 Message = dict[str, Any]
-_Self = TypeVar("_Self")
 
 _MAIN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "child_main.py")
 _SLICE_SECONDS = 0.25
 _EXIT_SECONDS = 1.0
 
-worker_pids: set[int] = set()  # So that nobody takes a worker for one of the user's jobs.
+_running: set[subprocess.Popen[bytes]] = set()
+
+
+def worker_pids() -> set[int]:
+    """Return the pids of this process's workers, so that nobody takes one for a job of the user's."""
+    with no_fork():  # One that is being started has a pid, and is not listed yet.
+        return {process.pid for process in list(_running)}
 
 
 def driver_timeout() -> float:
@@ -44,63 +57,91 @@ def no_answer() -> str:
 
 
 class Child:
-    """One worker. It starts at once, and waits for its request.
+    """One worker. Its last message has `ended`, and an exception in it gives one with `raised`.
 
-    `worker` names a file in `workers`, or, with dots, any module, which then gets a full interpreter.
+    A thread starts it, feeds it and reads it. KeyboardInterrupt reaches only the main thread, so it cannot
+    leave a process half started.
     """
 
-    def __init__(self, worker: str, inbox: SimpleQueue[tuple[Child, Message]]) -> None:
-        self._worker, self._inbox = worker, inbox
-        self._process = None
-        if getattr(sys, "frozen", False) or not sys.executable:
-            return  # There is no interpreter to start.
-        self._process = subprocess.Popen(
-            [sys.executable, *([] if "." in worker else ["-I", "-S"]), _MAIN, worker],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ.copy(),
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    def __init__(self, worker: str, bare: bool, inbox: SimpleQueue[tuple[Child, Message]]) -> None:
+        self.worker = worker
+        self._bare, self._inbox = bare, inbox
+        self._environment = os.environ.copy()
+        self._requests: SimpleQueue[tuple[Message, dict[str, str]] | None] = SimpleQueue()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_stopped = False
+        has_interpreter = sys.executable and not getattr(sys, "frozen", False)
+        self.thread = threading.Thread(
+            target=self._attend if has_interpreter else self._work_here, daemon=True
         )
-        worker_pids.add(self._process.pid)
-        self._reader = threading.Thread(target=self._read, args=(self._process,), daemon=True)
-        self._reader.start()
 
     def send(self, request: Message, variables: Mapping[str, str] | None = None) -> Child:
-        if not self._process:
-            threading.Thread(target=self._work_here, args=(request,), daemon=True).start()
-            return self
-        assert self._process.stdin
-        path = [entry for entry in sys.path if type(entry) is str]
-        with contextlib.suppress(OSError):  # If the child has died, its reader says so.
-            self._process.stdin.write(marshal.dumps((request, path, dict(variables or {}))))
-            self._process.stdin.flush()
+        """Give the worker its one request, and variables to set before it starts on that."""
+        self._requests.put((request, dict(variables or {})))
         return self
 
-    def kill(self) -> None:
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._requests.put(None)
         if self._process:
             self._process.kill()
 
-    def reap(self, give_up: float) -> None:
-        """Wait for the killed child, but not for one that is stuck in the kernel."""
-        if self._process and self._process.stdin:
-            with contextlib.suppress(OSError):
-                self._process.stdin.close()
-            self._reader.join(max(0, give_up - time.monotonic()))
-            if not self._reader.is_alive():
-                worker_pids.discard(self._process.pid)
-
-    def _read(self, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout
-        with process.stdout, contextlib.suppress(EOFError, ValueError):
-            while True:
-                self._inbox.put((self, marshal.load(process.stdout)))
-        self._inbox.put((self, {"ended": True, "error": f"its process ended with status {process.wait()}"}))
-
-    def _work_here(self, request: Message) -> None:
+    def _attend(self) -> None:
         try:
-            name = self._worker if "." in self._worker else f"..vendors.nvidia.{self._worker}"
-            for message in import_module(name, __package__).work(request):
+            process = self._process = self._spawn()
+        except OSError as error:
+            self._inbox.put((self, {"not_started": error.strerror}))
+            return
+        assert process.stdin and process.stdout
+        try:
+            if (order := self._requests.get()) and not self._is_stopped:
+                path = [entry for entry in sys.path if type(entry) is str]
+                process.stdin.write(marshal.dumps((*order, path)))
+                replies = io.BufferedReader(process.stdout)  # type: ignore[type-var,arg-type,unused-ignore]
+                while True:
+                    self._inbox.put((self, marshal.load(replies)))
+        except (EOFError, ValueError, OSError):
+            pass  # It has died, or been stopped.
+        finally:
+            with no_fork():
+                process.stdin.close()  # A worker ends when this does.
+                process.stdout.close()
+            if self._is_stopped:
+                process.kill()
+            status = process.wait()
+            _running.discard(process)
+            self._inbox.put((self, {"ended": True, "error": f"its process ended with status {status}"}))
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, _MAIN, self.worker]
+        if self._bare and (spec := find_spec(self.worker)) and spec.origin:
+            command = [sys.executable, "-I", "-S", _MAIN, spec.origin]
+        if hasattr(signal, "pthread_sigmask"):
+            # The worker inherits this. Schedulers and terminals signal a whole process group, and a probe
+            # that died of a signal which the caller handles would make a healthy device look broken.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGCHLD})
+        # A fork from another thread would keep Popen's pipes open, and Popen would wait for that child.
+        with opening_descriptors():
+            process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=self._environment,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+            _running.add(process)
+        return process
+
+    def _work_here(self) -> None:
+        """A frozen application has no interpreter to start."""
+        if not (order := self._requests.get()):
+            return
+        try:
+            for message in import_module(self.worker).work(order[0]):
+                if self._is_stopped:
+                    return
                 self._inbox.put((self, message))
         except Exception as error:
             self._inbox.put((self, {"error": f"{type(error).__name__}: {error}", "raised": True}))
@@ -113,42 +154,92 @@ class Children:
         self.seconds_left = driver_timeout()
         self._inbox: SimpleQueue[tuple[Child, Message]] = SimpleQueue()
         self._children: list[Child] = []
+        self._spares: list[Child] = []
 
-    def __enter__(self: _Self) -> _Self:
+    def __enter__(self) -> Children:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def start(self, worker: str) -> Child:
-        self._children.append(Child(worker, self._inbox))
-        return self._children[-1]
+    def start(self, worker: str, bare: bool = False) -> Child:
+        """Return a worker that waits for its request. `worker` is a module's full name."""
+        if self._spares and self._spares[0].worker == worker:
+            return self._spares.pop(0)
+        return self._start_new(worker, bare)
+
+    def start_ahead(self, worker: str, count: int) -> None:
+        """Start bare workers for `start` to hand out, so that their interpreters are up when needed."""
+        self._spares = [self._start_new(worker, bare=True) for _ in range(count)]
 
     def receive(self, at_most: float = float("inf")) -> tuple[Child, Message] | None:
         """Return the next message, or None after `at_most` seconds or at the deadline."""
         while True:
-            wait, began = max(0, min(at_most, self.seconds_left, _SLICE_SECONDS)), time.monotonic()
-            try:
-                return self._inbox.get(timeout=wait)
-            except Empty:
-                at_most -= wait
-                if at_most <= 0 or self.seconds_left <= wait:
-                    return None
-            finally:
-                # Time spent under Ctrl-Z is no fault of the driver's.
-                self.seconds_left -= min(time.monotonic() - began, 2 * _SLICE_SECONDS)
+            limit = min(at_most, self.seconds_left)
+            answer = self._receive_briefly(max(0, min(limit, _SLICE_SECONDS)))
+            if answer or limit <= _SLICE_SECONDS:
+                return answer
+            at_most -= _SLICE_SECONDS
+
+    def first_answers(self, asked: Collection[Child]) -> dict[Child, Message]:
+        """Return the first message of each child that answers by the deadline."""
+        answers: dict[Child, Message] = {}
+        while len(answers) < len(asked) and (answer := self.receive()):
+            if answer[0] in asked:
+                answers.setdefault(*answer)
+        return answers
 
     def close(self) -> None:
+        """End every child, and renew the deadline. One that is stuck in the kernel is not waited for."""
         for child in self._children:
-            child.kill()
+            child.stop()
         give_up = time.monotonic() + _EXIT_SECONDS
-        while self._children:
-            self._children.pop().reap(give_up)
+        for child in self._children:
+            if child.thread.is_alive():
+                child.thread.join(max(0, give_up - time.monotonic()))
+        self._children, self._spares = [], []
+        self.seconds_left = driver_timeout()
+
+    def _start_new(self, worker: str, bare: bool) -> Child:
+        child = Child(worker, bare, self._inbox)
+        self._children.append(child)  # First, so that `close` finds it whenever an interrupt comes.
+        child.thread.start()
+        return child
+
+    def _receive_briefly(self, seconds: float) -> tuple[Child, Message] | None:
+        began = time.monotonic()
+        try:
+            child, message = self._inbox.get(timeout=seconds)
+        except Empty:
+            return None
+        finally:
+            # A wait that took far longer than asked was spent under Ctrl-Z, which is not the driver's time.
+            self.seconds_left -= min(time.monotonic() - began, 2 * _SLICE_SECONDS)
+        if "not_started" in message:
+            raise HostError(
+                f"The child process that asks the driver cannot start: {message['not_started']}. "
+                "Check the limits on open files and processes (ulimit -n and -u), and the free memory."
+            )
+        return child, message
 
 
-def ask(worker: str, request: Message) -> Message:
+def ask(worker: str, request: Message, bare: bool = False) -> Message:
     """Return a worker's first message. One that stays silent gives an error marked `hung`."""
     with Children() as children:
-        children.start(worker).send(request)
+        children.start(worker, bare).send(request)
         answer = children.receive()
     return answer[1] if answer else {"error": no_answer(), "hung": True}
+
+
+def _close_pipes_in_fork() -> None:
+    """A fork that kept a worker's input open would keep that worker from ending with its parent."""
+    while _running:
+        process = _running.pop()
+        process.returncode = 0  # It is not this process's to wait for.
+        for pipe in (process.stdin, process.stdout):
+            with contextlib.suppress(OSError):
+                assert pipe
+                pipe.close()
+
+
+after_fork(_close_pipes_in_fork)

@@ -6,8 +6,11 @@ import functools
 import os
 import re
 import sys
+import time
 from importlib.util import find_spec
 from typing import NamedTuple
+
+IS_WINDOWS = sys.platform == "win32"
 
 
 class HostMemory(NamedTuple):
@@ -45,6 +48,25 @@ def host_memory() -> HostMemory:
 
 def is_wsl() -> bool:
     return sys.platform == "linux" and "microsoft" in os.uname().release.lower()
+
+
+def boot_time() -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@functools.cache
+def kernel_id() -> str | None:
+    """Name the running kernel, which containers share with their host, and sandboxes and reboots do not."""
+    if boot_id := read_text("/proc/sys/kernel/random/boot_id").strip():
+        return boot_id
+    booted = re.search(r"^btime (\d+)", read_text("/proc/stat"), re.MULTILINE)  # gVisor may have only this.
+    return booted[1] if booted else None
+
+
+def network_identity() -> list[int]:
+    """Return what tells this container and user from others that may use the same port numbers."""
+    path = "/proc/self/ns/net"
+    return [os.stat(path).st_ino, os.geteuid()] if os.path.exists(path) else []
 
 
 @functools.cache

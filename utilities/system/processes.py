@@ -6,13 +6,16 @@ import functools
 import os
 import re
 import sys
-import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .host import read_text
+from .host import boot_time, read_text
 
 CLAIMS_VARIABLE = "ANYDEVICE_CLAIMS"
 CLOCK_SLACK = 1.0  # Seconds by which a start time, worked out from clock ticks, may be early.
+
+# What Python, joblib and torch start for their own housekeeping.
+_HOUSEKEEPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
 
 
 class ProcessStatus(NamedTuple):
@@ -33,6 +36,16 @@ def own_program() -> str:
 
 def program_of(pid: int) -> str | None:
     return printable(read_text(f"/proc/{pid}/comm").removesuffix("\n")) or None
+
+
+def own_user() -> int | None:
+    return None if sys.platform == "win32" else os.geteuid()
+
+
+def is_housekeeper(pid: int) -> bool:
+    """Say whether a child is one that a library starts for itself, and not the user's work."""
+    command = read_text(f"/proc/{pid}/cmdline")
+    return any(name in command for name in _HOUSEKEEPERS)
 
 
 def owner_of(pid: int) -> int | None:
@@ -64,9 +77,17 @@ def status_of(pid: int) -> ProcessStatus | None:
     return ProcessStatus(pid, int(fields[1]), int(fields[19])) if fields and fields[0] != "Z" else None
 
 
+def lineage(pid: int) -> Iterator[ProcessStatus]:
+    """Yield a process, its parent, and so on, short of the machine's first process."""
+    seen = set()  # A pid that is reused during the walk could close a circle.
+    while pid > 1 and pid not in seen and (status := status_of(pid)):
+        seen.add(pid)
+        yield status
+        pid = status.parent
+
+
 def start_time(status: ProcessStatus) -> float:
-    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return booted + status.started / os.sysconf("SC_CLK_TCK")
+    return boot_time() + status.started / os.sysconf("SC_CLK_TCK")
 
 
 def own_children() -> set[ProcessStatus]:

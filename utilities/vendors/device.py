@@ -1,60 +1,64 @@
-"""What is known about one GPU or MIG instance. An unknown value is None."""
+"""What every vendor says about its devices. Sizes are bytes, and an unknown value is None."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, IntEnum
 from typing import Any, NamedTuple
 
 from ..system.host import host_memory
 
-# Some drivers report a memory figure for these, but it counts the host's page cache as used.
-_UNIFIED_MODELS = {"GB10", "Orin", "Thor"}
+
+class Link(IntEnum):
+    """How two devices reach each other. Lower is closer."""
+
+    DIRECT = 0  # The vendor's own interconnect.
+    PCIE_SWITCH = 1
+    NUMA_NODE = 2
+    FAR = 3
 
 
-class GpuProcess(NamedTuple):
+class DeviceProcess(NamedTuple):
     pid: int  # The host's, which may mean nothing inside a container.
     memory: int | None
-    graphics: bool
+    draws: bool = False
+    computes: bool = True
 
 
-class Gpu(NamedTuple):
-    uuid: str = ""  # Empty for a GPU that is too sick to say.
-    nvml_index: int | None = None
+class Device(NamedTuple):
+    """One thing that a job can be given: a card, or a partition of one."""
+
+    # The same under every mask, in every container and with every torch. Empty if it is too sick to say.
+    id: str = ""
+    accelerator: str = "cuda"
+    number: int | None = None  # As the vendor's own tool shows it.
     name: str | None = None
     capability: tuple[int, int] | None = None
-    bus: tuple[int, int, int] | None = None
-    mode: str = "default"  # Or "exclusive" or "prohibited".
-    partitioned: bool = False  # In MIG mode, so that only its instances compute.
-    parent: str | None = None  # Of a MIG instance: its GPU's UUID, and "gpu instance/compute instance".
-    instance: str | None = None
+    integrated: bool = False  # Part of the processor, and so weaker than any card beside it.
+    exclusive: bool = False  # It takes one process at a time.
+    divided: str | None = None  # Why only its partitions, which follow it in the list, can be used.
+    alone: str | None = None  # Why a job that has it can have no other device.
+    vendor_data: Any = None  # Only its vendor reads this.
 
     measured: bool = False  # Whether the fields of this group have been read.
     total: int | None = None
-    used: int | None = None
+    used: int | None = None  # None where the figure would count the host's cache.
     free: int | None = None
-    unified: bool = False
-    load: int | None = None
+    unified: bool = False  # Its memory is the host's.
+    load: int | None = None  # Percent.
     display: bool | None = None
-    processes: tuple[GpuProcess, ...] = ()
+    processes: tuple[DeviceProcess, ...] = ()
     repair: str | None = None  # It works, but wants a reset.
 
-    fault: str | None = None  # It does not work.
-    hung: bool = False  # The fault is a missed deadline, and so may pass.
-    refusal: str | None = None  # It is healthy, but had no room for a probe.
-    proven: bool = False  # A probe has passed during this reading.
+    fault: str | None = None  # Why it does not work, and the remedy.
+    hung: bool = False  # The fault is a missed deadline.
+    starting: bool = False  # The fault is one that ends by itself, as while a service comes up.
+    full: str | None = None  # It is healthy, but had no room for a probe.
+    proven: bool = False  # A probe has just passed.
+    torch_problem: str | None = None  # Why the installed torch cannot run on it, if that was checked.
 
     ordinal: int | None = None  # In the caller.
-    permitted: bool = False  # By the mask. With MIG, a device can be that and have no ordinal.
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Gpu:
-        """Build one from a worker's message."""
-        gpu = cls(**{**fields, "processes": tuple(map(GpuProcess._make, fields.get("processes", ())))})
-        if gpu.unified or _UNIFIED_MODELS & set((gpu.name or "").split()):
-            host = host_memory()
-            total = gpu.total or host.total
-            free = None if host.available is None or total is None else min(host.available, total)
-            return gpu._replace(unified=True, total=total, used=None, free=free)
-        return gpu
+    permitted: bool = False  # By the mask. A partition can be that and have no ordinal.
 
     @property
     def capacity(self) -> int | None:
@@ -62,11 +66,61 @@ class Gpu(NamedTuple):
         return self.total if self.used is None or self.free is None else self.used + self.free
 
     @property
-    def is_instance(self) -> bool:
-        return self.uuid.startswith("MIG-")
-
-    @property
     def label(self) -> str:
         if self.ordinal is not None:
-            return f"cuda:{self.ordinal}"
-        return self.uuid[:12] if self.is_instance else f"GPU {self.nvml_index}"
+            return f"{self.accelerator}:{self.ordinal}"
+        return self.id[:12] if self.alone else f"GPU {self.number}"
+
+    def with_host_memory(self) -> Device:
+        """Return it with the figures of a device whose memory is the host's."""
+        host = host_memory()
+        total = self.total or host.total
+        free = None if host.available is None or total is None else min(host.available, total)
+        return self._replace(unified=True, total=total, used=None, free=free)
+
+    def with_reading(self, reading: Device) -> Device:
+        """Return a newer reading of this device, with what only a whole scan finds out."""
+        return reading._replace(
+            ordinal=self.ordinal, permitted=self.permitted, torch_problem=self.torch_problem
+        )
+
+
+class ProblemKind(Enum):
+    ABSENT = "absent"
+    MASKED = "masked"
+    BROKEN = "broken"
+
+
+class Problem(NamedTuple):
+    """Why no device is visible."""
+
+    kind: ProblemKind
+    text: str  # The cause and the remedy.
+    mistyped: bool = False  # Of a mask: it was hardly meant to hide everything.
+    starting: bool = False  # It ends by itself, so a caller with time to wait does.
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind is ProblemKind.BROKEN or self.mistyped
+
+
+class Inventory(NamedTuple):
+    """One vendor's devices at one moment."""
+
+    devices: Sequence[Device] = ()  # In the order of the vendor's tool, the sick and the hidden ones too.
+    links: Mapping[frozenset[str], Link] = {}  # By pairs of ids. A missing pair is far.
+    # The devices on which the caller has a context, and what torch holds there, if it is torch's.
+    contexts: Mapping[str, int | None] = {}
+    problem: Problem | None = None
+    why_so_few: str | None = None  # What, other than the mask, keeps devices from having an ordinal.
+    warnings: Sequence[str] = ()
+
+    @property
+    def visible(self) -> list[Device]:
+        """The devices that have an ordinal, in that order."""
+        numbered = [device for device in self.devices if device.ordinal is not None]
+        return sorted(numbered, key=lambda device: device.ordinal or 0)
+
+    def updated(self, devices: Iterable[Device]) -> Inventory:
+        newer = {device.id: device for device in devices if device.id}
+        return self._replace(devices=[newer.get(device.id, device) for device in self.devices])

@@ -15,7 +15,7 @@ def test_arguments_reach_the_job_unchanged(machine):
     arguments = ["a b", "", "$HOME", "*", "--", "-n", "9", "--help", "é;'\""]
     echo = "import json, sys; print(json.dumps(sys.argv[1:]))"
     result = machine(ONE).cli("run", "--", sys.executable, "-c", echo, *arguments)
-    assert (json.loads(result.stdout), result.stderr) == (arguments, "")
+    assert (json.loads(result.stdout), result.stderr) == (arguments, "anydevice: starting on cuda:0\n")
 
 
 def test_run_becomes_the_job(machine):
@@ -25,14 +25,22 @@ def test_run_becomes_the_job(machine):
     pid, ignored, descriptors, *variables = result.stdout.splitlines()
     assert (result.returncode, int(pid)) == (7, result.pid)
     assert not int(ignored.split()[1], 16) & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
-    assert {"200", "201"} <= set(descriptors.split())
+    assert {"1022", "1023"} <= set(descriptors.split())
     assert {"CUDA_VISIBLE_DEVICES=1", "CUDA_DEVICE_ORDER=PCI_BUS_ID"} <= set(variables)
     assert not [variable for variable in variables if "RANK" in variable or "WORLD_SIZE" in variable]
 
 
-def test_a_script_without_an_interpreter_frees_the_gpu(machine):
+def test_a_script_without_an_interpreter_runs_in_a_shell(machine):
     box = machine(ONE)
-    (box.folder / "job").write_text("no first line")
+    (box.folder / "job").write_text('echo "$1"; exit 7')
+    (box.folder / "job").chmod(0o755)
+    result = box.cli("run", "--", "./job", "a b")
+    assert (result.returncode, result.stdout) == (7, "a b\n")
+
+
+def test_a_program_that_cannot_start_frees_the_gpu(machine):
+    box = machine(ONE)
+    (box.folder / "job").write_bytes(b"\x7fELF\0 for another machine")
     (box.folder / "job").chmod(0o755)
     assert box.cli("run", "--", "./job").returncode == 126
     assert list(box.ledger.iterdir()) == []

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Importing typing would add half to this child's start.
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_LIBRARY = "nvcuda.dll" if hasattr(ctypes, "WinDLL") else "libcuda.so.1"
 _INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76
-_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE, _NO_DEVICE = 2, 46, 100
+_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE, _NO_DEVICE, _DRIVER_MISMATCH = 2, 46, 100, 803
 _PATTERN = bytes(range(256))
 
 
@@ -44,7 +43,8 @@ class Driver:
         # For a MIG instance, version 1 names the GPU and version 2, from CUDA 11.4, the instance.
         gpu, own = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
         self.call("cuDeviceGetUuid", gpu, device)
-        self.call("cuDeviceGetUuid" + "_v2" * hasattr(self._library, "cuDeviceGetUuid_v2"), own, device)
+        has_version_2 = hasattr(self._library, "cuDeviceGetUuid_v2")
+        self.call("cuDeviceGetUuid_v2" if has_version_2 else "cuDeviceGetUuid", own, device)
         text = own.raw.hex()
         groups = text[:8], text[8:12], text[12:16], text[16:20], text[20:]
         return "-".join(("GPU" if own.raw == gpu.raw else "MIG", *groups))
@@ -58,7 +58,7 @@ class Driver:
             for attribute in (_INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         return {
-            "uuid": self.uuid(device),
+            "id": self.uuid(device),
             "name": name.value.decode(errors="replace"),
             "total": total.value,
             "unified": bool(integrated),
@@ -105,4 +105,5 @@ def work(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if error.code == _NO_DEVICE and "probe" not in request:
             yield {"devices": []}
         else:
-            yield {"error": str(error), "busy": error.code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE)}
+            is_full = error.code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE)
+            yield {"error": str(error), "full": is_full, "mismatch": error.code == _DRIVER_MISMATCH}

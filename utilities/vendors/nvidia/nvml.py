@@ -2,61 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Set
+import time
+from collections.abc import Callable, Collection, Iterable
 
 from ...system.children import Child, Children, Message, driver_timeout, no_answer
-from ..device import Gpu
+from ..base import Monitor, Scan
+from ..device import Device, Link
+from .readings import to_device
 
-_WORKER = "nvml_worker"
+_WORKER = f"{__package__}.nvml_worker"
 _STALL_SECONDS = 1.0
 _MONITOR_SECONDS = 0.15
+_HUNG_REMEDY = "reset it, or hide it with CUDA_VISIBLE_DEVICES"
 
 
 class NvmlScan:
     """One pass over NVML. All of its waits together take at most one deadline."""
 
-    def __init__(self, children: Children, usage: bool, suspects: Set[int | None]) -> None:
-        self.links: dict[tuple[int, int], int] = {}
+    def __init__(self, children: Children, wanted: Scan) -> None:
         self.failure: Message | None = None
-        self._children, self._usage, self._suspects = children, usage, suspects
-        self._count: int | None = None
-        self._found: dict[int, list[Gpu]] = {}
-        children.start(_WORKER).send({"usage": usage})
+        self._children, self._wanted = children, wanted
+        self._found: dict[int, list[Device]] = {}  # By NVML's index: a GPU, and then its MIG instances.
+        self._links: dict[tuple[int, int], str] = {}
         self._helpers: dict[Child, int] = {}
+        children.start(_WORKER, bare=True).send({"usage": wanted.usage})
 
-    def identities(self) -> list[Gpu]:
+    def identities(self) -> list[Device]:
         """Return the GPUs, each followed by its MIG instances. If NVML fails, `failure` says why."""
-        while self._count is None and not self.failure:
-            answer = self._children.receive()
-            message: Message = answer[1] if answer else {"error": no_answer(), "hung": True}
-            self._count, self.failure = message.get("count"), message if "error" in message else None
-        return self._collect(range(self._count or 0), self._found.__contains__)
+        answer = self._children.receive()
+        message: Message = answer[1] if answer else {"error": no_answer(), "hung": True}
+        if "error" in message:
+            self.failure = message
+        return self._collect(range(message.get("count", 0)), self._found.__contains__)
 
-    def usage(self, wanted: Collection[int]) -> list[Gpu]:
-        """Return the GPUs again, once the wanted ones are measured or have missed the deadline."""
-        return self._collect(wanted, lambda index: self._found[index][0].measured)
+    def usage(self, devices: Iterable[Device]) -> list[Device]:
+        """Return the GPUs again, once these are measured or have missed the deadline."""
+        return self._collect(_indices(devices), lambda index: self._found[index][0].measured)
 
-    def _collect(self, wanted: Collection[int], is_done: Callable[[int], bool]) -> list[Gpu]:
-        stall = min(_STALL_SECONDS, driver_timeout() / 4)
-        while not self.failure and (missing := [index for index in wanted if not is_done(index)]):
-            answer = self._children.receive(stall)
-            if answer:
+    def links(self) -> dict[frozenset[str], Link]:
+        return {
+            frozenset(self._found[index][0].id for index in pair): Link[name]
+            for pair, name in self._links.items()
+        }
+
+    def _collect(self, indices: Collection[int], is_done: Callable[[int], bool]) -> list[Device]:
+        while not self.failure and (missing := {index for index in indices if not is_done(index)}):
+            unhelped = missing.difference(self._helpers.values())
+            stall = min(_STALL_SECONDS, driver_timeout() / 4)
+            if answer := self._children.receive(stall if unhelped else self._wanted.patience or float("inf")):
                 self._note(*answer)
-            elif self._children.seconds_left > 0 and not self._suspects >= set(missing):
+            elif unhelped and self._children.seconds_left > 0:
                 # The first child is stuck on one GPU, or has crashed. Give each of the rest its own.
-                for index in set(missing).difference(self._helpers.values()):
-                    request = {"usage": self._usage, "only": [index]}
-                    self._helpers[self._children.start(_WORKER).send(request)] = index
+                for index in unhelped:
+                    request = {"usage": self._wanted.usage, "only": [index]}
+                    self._helpers[self._children.start(_WORKER, bare=True).send(request)] = index
             else:
-                remedy = "reset it, or hide it with CUDA_VISIBLE_DEVICES"
+                silence = "no answer" if self._children.seconds_left > 0 else no_answer()
                 for index in missing:
-                    self._give_up_on(index, f"hung: {no_answer()}; {remedy}", hung=True)
-        return [] if self.failure else [gpu for _, parts in sorted(self._found.items()) for gpu in parts]
+                    self._give_up_on(index, f"hung: {silence}; {_HUNG_REMEDY}", hung=True)
+        return [] if self.failure else [part for _, parts in sorted(self._found.items()) for part in parts]
 
     def _note(self, child: Child, message: Message) -> None:
-        self.links.update(message.get("links", ()))
+        self._links.update(message.get("links", ()))
         if "devices" in message:
-            parts = [Gpu.from_fields(fields) for fields in message["devices"]]
+            parts = [to_device(fields) for fields in message["devices"]]
             if parts[0].measured or message["index"] not in self._found:
                 self._found[message["index"]] = parts
         elif message.get("raised"):
@@ -65,21 +74,36 @@ class NvmlScan:
             self._give_up_on(self._helpers[child], f"NVML crashed on it ({message['error']}); reset it")
 
     def _give_up_on(self, index: int, fault: str, hung: bool = False) -> None:
-        parts = self._found.get(index, [Gpu(nvml_index=index)])
-        if index not in self._found or (self._usage and not parts[0].measured):
-            self._found[index] = [gpu._replace(measured=True, fault=fault, hung=hung) for gpu in parts]
+        parts = self._found.get(index, [Device(number=index)])
+        if index not in self._found or (self._wanted.usage and not parts[0].measured):
+            self._found[index] = [part._replace(measured=True, fault=fault, hung=hung) for part in parts]
 
 
-class UsageMonitor:
-    """A child that keeps reading some GPUs, for a waiter. A new one for each look would cost too much."""
+class NvmlMonitor(Monitor):
+    """One child that keeps reading some GPUs. If it falls silent, each GPU gets a child of its own."""
 
-    def __init__(self, children: Children, indices: Collection[int]) -> None:
-        self._children = children
-        children.start(_WORKER).send({"usage": True, "only": sorted(indices), "repeat": _MONITOR_SECONDS})
+    def __init__(self, devices: Iterable[Device], children: Children) -> None:
+        self._children, self._indices = children, sorted(_indices(devices))
+        self._heard_at, self._is_split = time.monotonic(), len(self._indices) == 1
+        self._start(self._indices)
 
-    def news(self) -> dict[str, Gpu]:
-        """Return, by UUID, the readings that have arrived since the last call."""
+    def news(self) -> list[Device] | None:
         latest = {}
         while answer := self._children.receive(0):
-            latest.update({fields.get("uuid", ""): fields for fields in answer[1].get("devices", ())})
-        return {uuid: Gpu.from_fields(fields) for uuid, fields in latest.items() if fields.get("measured")}
+            self._heard_at = time.monotonic()
+            if "error" in answer[1]:
+                return None
+            latest.update({fields.get("id"): fields for fields in answer[1].get("devices", ())})
+        if not self._is_split and time.monotonic() > self._heard_at + 2 * _STALL_SECONDS:
+            self._is_split = True
+            for index in self._indices:
+                self._start([index])
+        return [to_device(fields) for fields in latest.values() if fields.get("measured")]
+
+    def _start(self, indices: list[int]) -> None:
+        request = {"usage": True, "only": indices, "repeat": _MONITOR_SECONDS}
+        self._children.start(_WORKER, bare=True).send(request)
+
+
+def _indices(devices: Iterable[Device]) -> set[int]:
+    return {device.number for device in devices if device.number is not None}

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import time
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Importing typing would add half to this child's start.
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
     Fields = dict[str, Any]
-
-NVLINK, PCIE_SWITCH, NUMA_NODE, FAR = range(4)
 
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _P2P_NVLINK = 2  # Some releases of nvidia-ml-py define this constant as a tuple.
@@ -23,15 +20,18 @@ def work(request: Fields) -> Iterator[Fields]:
 
     The request may hold `only` (indices), `usage` (false to stop early) and `repeat` (seconds).
     """
-    if not __package__:  # In a child, and not in a frozen application.
-        _defer_ctypes_util()
     import pynvml
 
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        yield {"error": str(error), "absent": error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND}
+        yield {
+            "error": str(error),
+            "absent": error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+            "not_loaded": error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+            "mismatch": error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+        }
         return
     yield {"count": count}
     reader = _Reader(pynvml)
@@ -51,20 +51,6 @@ def work(request: Fields) -> Iterator[Fields]:
         if not request.get("repeat"):
             return
         time.sleep(request["repeat"])
-
-
-def _defer_ctypes_util() -> None:
-    """pynvml imports `find_library` without calling it, and that import is a tenth of a whole search."""
-
-    def find_library(name: str) -> str | None:
-        if sys.modules["ctypes.util"] is stand_in:
-            del sys.modules["ctypes.util"]
-        import ctypes.util
-
-        return ctypes.util.find_library(name)
-
-    stand_in = sys.modules["ctypes.util"] = type(sys)("ctypes.util")
-    vars(stand_in)["find_library"] = find_library
 
 
 class _Reader:
@@ -90,24 +76,24 @@ class _Reader:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             uuid = nvml.nvmlDeviceGetUUID(handle)
         except nvml.NVMLError as error:
-            return [(None, {"nvml_index": index, "fault": self.fault(error)})]
+            return [(None, {"number": index, "fault": self.fault(error)})]
         pci = self.optional(nvml.nvmlDeviceGetPciInfo, handle)
         shared = {
-            "nvml_index": index,
+            "number": index,
             "bus": pci and (pci.domain, pci.bus, pci.device),
             "capability": self.optional(nvml.nvmlDeviceGetCudaComputeCapability, handle),
             "mode": _MODES.get(self.optional(nvml.nvmlDeviceGetComputeMode, handle), "default"),
         }
         partitioned = bool((self.optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0])
         name = self.optional(nvml.nvmlDeviceGetName, handle)
-        parts = [(handle, {**shared, "uuid": uuid, "name": name, "partitioned": partitioned})]
+        parts = [(handle, {**shared, "id": uuid, "name": name, "mig": partitioned})]
         slots = partitioned and self.optional(nvml.nvmlDeviceGetMaxMigDeviceCount, handle)
         for slot in range(slots or 0):
             instance = self.optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
             if instance and (own_uuid := self.optional(nvml.nvmlDeviceGetUUID, instance)):
                 ids = nvml.nvmlDeviceGetGpuInstanceId, nvml.nvmlDeviceGetComputeInstanceId
                 fields = {
-                    "uuid": own_uuid,
+                    "id": own_uuid,
                     "name": self.optional(nvml.nvmlDeviceGetName, instance),
                     "parent": uuid,
                     "instance": "/".join(str(self.optional(query, instance)) for query in ids),
@@ -126,20 +112,22 @@ class _Reader:
         nvml = self.nvml
         rates = self.optional(nvml.nvmlDeviceGetUtilizationRates, handle)
         display = self.optional(nvml.nvmlDeviceGetDisplayActive, handle)
-        # A process on both lists computes, so the compute list comes last.
-        queries = nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetComputeRunningProcesses
-        processes = {}
-        for query in queries:
-            for process in self.optional(query, handle) or ():
-                known = process.usedGpuMemory is not None and process.usedGpuMemory < 2**63
-                memory = process.usedGpuMemory if known else None
-                processes[process.pid] = (process.pid, memory, query is queries[0])
+        drawing = self.processes(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
+        computing = self.processes(nvml.nvmlDeviceGetComputeRunningProcesses, handle)
         return {
             **self.memory(handle),
             "load": rates and rates.gpu,
             "display": None if display is None else bool(display),
-            "processes": tuple(processes.values()),
+            "processes": [
+                (pid, memory, pid in drawing, pid in computing)
+                for pid, memory in (drawing | computing).items()
+            ],
         }
+
+    def processes(self, query: Callable[..., Any], handle: Any) -> dict[int, int | None]:
+        """Return each listed process's memory. Windows and WSL give all ones for "unknown"."""
+        listed = {process.pid: process.usedGpuMemory for process in self.optional(query, handle) or ()}
+        return {pid: None if memory is None or memory >= 2**63 else memory for pid, memory in listed.items()}
 
     def memory(self, handle: Any) -> Fields:
         nvml = self.nvml
@@ -167,11 +155,12 @@ class _Reader:
             return {"repair": "a memory repair is pending" if pending else "it has had memory errors"}
         return {}
 
-    def link(self, a: Any, b: Any) -> int:
+    def link(self, a: Any, b: Any) -> str:
+        """Return the name of a member of `Link`."""
         nvml = self.nvml
         if self.optional(nvml.nvmlDeviceGetP2PStatus, a, b, _P2P_NVLINK) == nvml.NVML_P2P_STATUS_OK:
-            return NVLINK
+            return "DIRECT"
         level = self.optional(nvml.nvmlDeviceGetTopologyCommonAncestor, a, b)
         if level is None or level >= nvml.NVML_TOPOLOGY_SYSTEM:
-            return FAR
-        return PCIE_SWITCH if level <= nvml.NVML_TOPOLOGY_MULTIPLE else NUMA_NODE
+            return "FAR"
+        return "PCIE_SWITCH" if level <= nvml.NVML_TOPOLOGY_MULTIPLE else "NUMA_NODE"

@@ -42,7 +42,7 @@ def test_the_job_runs_on_the_right_gpus_and_the_caller_stays_clean(machine, flee
     box = machine(fleet)
     result = box.python(SEARCH_AND_RUN.format(count=len(ordinals)))
     assert result.said == [ordinals, ",".join(map(gpu_uuid, gpus)), False, 0]
-    assert result.stderr == ""
+    assert "The GPUs differ" in result.stderr if fleet == "mixed" else result.stderr == ""
     assert result.pid not in {event["pid"] for event in box.events()}
     assert {event["gpu"] for event in box.events("ctxCreate")} == set(gpus)
     assert not box.collisions()

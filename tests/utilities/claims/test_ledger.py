@@ -10,7 +10,7 @@ from fleetsim import gpu_uuid
 from machine import ANYDEVICE
 
 from anydevice.utilities.claims.record import decode, encode
-from anydevice.utilities.system import locks
+from anydevice.utilities.system.locks import FlagFile
 
 TWO = {"gpus": [{}, {}]}
 HOLD = "say(reserve_cuda_devices().devices)\npause()"
@@ -38,20 +38,20 @@ VERSION_1 = {
 @pytest.fixture
 def plant():
     """Put a file in a ledger and keep it alive and granted, as another program would."""
-    descriptors = []
+    files = []
 
     def write(box, name, content):
         box.ledger.mkdir(exist_ok=True)
         (box.ledger / name).write_bytes(
             content if isinstance(content, bytes) else json.dumps(content).encode()
         )
-        descriptors.append(os.open(box.ledger / name, os.O_RDONLY))
+        files.append(FlagFile.open(str(box.ledger / name)))
         for byte in (0, 1):
-            locks.set_flag(descriptors[-1], byte)
+            files[-1].hold(byte)
 
     yield write
-    for descriptor in descriptors:
-        os.close(descriptor)
+    for file in files:
+        file.close()
 
 
 def test_a_version_1_record_opens_whole(machine, plant):
@@ -66,7 +66,7 @@ def test_a_record_is_readable_by_all_and_holds_no_arguments(machine):
     box = machine(TWO)
     box.run("sh", "-c", 'umask 077; "$0" run -- true --password=hunter2', ANYDEVICE)
     (path,) = box.ledger.iterdir()
-    assert json.loads(path.read_text()).keys() == VERSION_1.keys() and "hunter2" not in path.read_text()
+    assert json.loads(path.read_text()).keys() == {*VERSION_1, "kernel"} and "hunter2" not in path.read_text()
     assert [stat.S_IMODE(each.stat().st_mode) for each in (path, box.ledger)] == [0o644, 0o1777]
 
 

@@ -5,20 +5,18 @@ import time
 
 import pytest
 
-from anydevice.utilities.claims import orphans as leftovers
+from anydevice.utilities.claims import orphans
 from anydevice.utilities.claims.record import Record
 from anydevice.utilities.system.processes import program_of, status_of
-from anydevice.utilities.vendors.device import Gpu, GpuProcess
 
 
 def test_another_users_process_is_an_orphan_only_if_it_is_younger_and_has_lost_its_parent(monkeypatch):
-    monkeypatch.setattr(leftovers, "tokens_of", lambda pid: None)  # As the kernel answers another user.
-    monkeypatch.setattr(leftovers, "CLOCK_SLACK", 0.05)
+    monkeypatch.setattr(orphans, "tokens_of", lambda pid: None)  # As the kernel answers another user.
+    monkeypatch.setattr(orphans, "CLOCK_SLACK", 0.05)
     ended = Record("reservation", ["GPU-a"], created=time.time(), uid=os.geteuid(), alive=False)
 
     def blocks(pid, *records):
-        gpu = Gpu("GPU-a", processes=(GpuProcess(pid, None, False),))
-        return leftovers.claims_by_gpu([gpu], records)["GPU-a"][0].orphaned
+        return orphans.mark_orphans(records, {"GPU-a": [pid]})[0].orphaned
 
     orphan = int(subprocess.check_output(["sh", "-c", "sleep 100 >/dev/null & echo $!"]))
     with subprocess.Popen(["sleep", "100"]) as child:

@@ -4,11 +4,11 @@ import pytest
 from fleetsim import gpu_uuid, mig_uuid
 from machine import JOB
 
-from anydevice.utilities.vendors.device import Gpu
+from anydevice.utilities.vendors.device import Device
 from anydevice.utilities.vendors.nvidia.masks import read_mask
 
 U = [gpu_uuid(index) for index in range(8)]
-EIGHT = [Gpu(uuid, index) for index, uuid in enumerate(U)]
+EIGHT = [Device(uuid, number=index) for index, uuid in enumerate(U)]
 CASES = {
     "": [],
     "5,3": [5, 3],
@@ -41,12 +41,12 @@ CASES = {
 def test_a_mask_is_read_as_the_driver_reads_it(machine, mask):
     box = machine("idle-8xh100")
     shown = box.run(sys.executable, JOB, "--gib=0", "--seconds=0", CUDA_VISIBLE_DEVICES=mask).stdout
-    assert [gpu.nvml_index for gpu in read_mask(mask, EIGHT).gpus] == CASES[mask]
+    assert [gpu.number for gpu in read_mask(mask, EIGHT).devices] == CASES[mask]
     assert shown.strip() == ",".join(U[index] for index in CASES[mask])
 
 
 def test_an_ambiguous_prefix_ends_the_list():
-    gpus = [Gpu("GPU-ab1"), Gpu("GPU-ab2"), Gpu("GPU-c")]
+    gpus = [Device("GPU-ab1"), Device("GPU-ab2"), Device("GPU-c")]
     assert read_mask("GPU-c,GPU-ab,GPU-ab1", gpus) == ([gpus[2]], "'GPU-ab' names several GPUs")
 
 

@@ -2,27 +2,10 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
+from collections.abc import Iterator
+from typing import Any
 
-
-def describe(cuda: Any) -> list[dict[str, Any]]:
-    """Describe the devices of a started `torch.cuda`. A UUID that this torch lacks is None."""
-    found = []
-    for ordinal in range(cuda.device_count()):
-        properties = cuda.get_device_properties(ordinal)
-        uuid = str(getattr(properties, "uuid", ""))
-        found.append(
-            {
-                "uuid": f"GPU-{uuid}" if uuid.strip("0-") else None,
-                "name": properties.name,
-                "total": properties.total_memory,
-                "unified": bool(properties.is_integrated),
-            }
-        )
-    return found
+from ..utilities.vendors.amd.vendor import describe
 
 
 def work(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -41,6 +24,6 @@ def work(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
     try:
         intact = torch.equal(pattern.cuda().cpu(), pattern)
     except torch.cuda.OutOfMemoryError:
-        yield {"error": "out of memory", "busy": True}
+        yield {"error": "out of memory", "full": True}
         return
     yield {"free": torch.cuda.mem_get_info()[0]} if intact else {"error": "memory read back wrongly"}

@@ -1,0 +1,47 @@
+"""Kinds of device: which a name means, and which are too small to be meant."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ..units import GIB
+from ..vendors.device import Device
+
+_LONGEST_MODEL = 500
+_SMALL_CARD = 4 * GIB
+_MUCH_LARGER = 4
+
+
+def parse_models(model: object) -> tuple[str, ...]:
+    if model is None:
+        return ()
+    example = 'words of a name, such as "A100" or "rtx 3090", or several with commas'
+    if not isinstance(model, str):
+        raise TypeError(f"model must be text: {example}. It is {model!r:.60}.")
+    if len(model) > _LONGEST_MODEL:
+        raise ValueError(f"model is longer than {_LONGEST_MODEL} characters. Give {example}.")
+    names = tuple(name.strip() for name in model.split(",") if _words(name))
+    if not names:
+        raise ValueError(f"model={model!r} names no model. Give {example}.")
+    return names
+
+
+def is_of_model(device: Device, models: Sequence[str]) -> bool:
+    """Match whole words, so that "A10" is not "A100". Blanks do not matter: "RTX3090" is "RTX 3090"."""
+    words = _words(device.name or "")
+    phrases = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
+    return any("".join(asked) in phrases or phrases.issuperset(asked) for asked in map(_words, models))
+
+
+def is_minor(device: Device, beside: Sequence[Device]) -> bool:
+    """Say whether it is the processor's graphics beside a card, or a display adapter beside real GPUs."""
+    cards = [other for other in beside if not other.integrated]
+    if device.integrated:
+        return bool(cards)
+    largest = max((card.total or 0 for card in cards), default=0)
+    return device.total is not None and device.total <= _SMALL_CARD and largest >= _MUCH_LARGER * device.total
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"\((r|tm)\)", " ", name.casefold()))

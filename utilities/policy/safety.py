@@ -1,0 +1,109 @@
+"""May this caller have this device?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from ..claims.record import LEASE, Record
+from ..vendors.device import Device
+from .models import is_of_model
+from .occupancy import Level
+from .request import ALL, Request, TorchFit
+from .situation import Situation
+
+
+class Flaw(Enum):
+    """Why a device will not serve a request, however long it waits."""
+
+    UNHEALTHY = auto()
+    NOT_ASKED_FOR = auto()
+    TORCH_CANNOT_RUN = auto()
+    ONLY_ALONE = auto()
+    TAKES_NO_BUDGET = auto()
+    MEMORY_UNKNOWN = auto()
+    TOO_SMALL = auto()
+    MINOR = auto()
+
+
+class Obstacle(Enum):
+    """Why a device cannot be had now."""
+
+    RESERVED = auto()
+    LEASED = auto()
+    FULL = auto()
+    LOCKED = auto()
+    OTHER_THREAD = auto()
+    BUSY = auto()
+    NO_ROOM = auto()
+    KEPT = auto()  # For an earlier waiter. The queue decides that.
+
+
+def flaw_of(device: Device, request: Request) -> Flaw | None:
+    if device.fault:
+        return Flaw.UNHEALTHY
+    if request.among is not None and device.id not in request.among:
+        return Flaw.NOT_ASKED_FOR
+    if request.models and not is_of_model(device, request.models):
+        return Flaw.NOT_ASKED_FOR
+    if device.torch_problem and request.torch_fit is TorchFit.REQUIRED:
+        return Flaw.TORCH_CANNOT_RUN
+    if device.alone and request.size > 1:
+        return Flaw.ONLY_ALONE
+    if device.exclusive and request.budget is not None:
+        return Flaw.TAKES_NO_BUDGET
+    return _memory_flaw(device, request) if request.memory_needs else None
+
+
+def _memory_flaw(device: Device, request: Request) -> Flaw | None:
+    if device.capacity is None or (device.measured and device.free is None):
+        return Flaw.MEMORY_UNKNOWN
+    return Flaw.TOO_SMALL if request.bytes_needed_on(device) > device.capacity else None
+
+
+def leaves_out_minor(request: Request) -> bool:
+    """A caller that takes all, reserves or can wait would not want a display adapter, unless it says so."""
+    names_it = request.models or request.among is not None or any(request.min_free) or request.allow_busy
+    return not names_it and (request.size == ALL or request.kind != LEASE or request.timeout > 0)
+
+
+def obstacle_of(situation: Situation, request: Request) -> Obstacle | None:
+    device, reservations = situation.device, situation.reservations
+    if reservations and not budget_fits(device, request.budget_on(device), reservations, situation.parents):
+        return Obstacle.RESERVED
+    if device.full:
+        return Obstacle.FULL
+    if situation.leases and request.leases_bind and (device.exclusive or not request.allow_busy):
+        return Obstacle.LEASED
+    if situation.use.level is Level.LOCKED and not situation.is_home:
+        return Obstacle.LOCKED
+    if situation.is_other_threads and request.leases_bind and not request.allow_busy:
+        return Obstacle.OTHER_THREAD
+    if is_busy(situation) and not request.allow_busy:
+        return Obstacle.BUSY
+    if device.measured and request.bytes_needed_on(device) > (situation.free or 0):
+        return Obstacle.NO_ROOM
+    return None
+
+
+def is_busy(situation: Situation) -> bool:
+    """Heavy use is no obstacle where it is expected: beside budgets, or under a claim that accepted it."""
+    is_expected = (
+        situation.is_home or situation.reservations or any(claim.shared for claim in situation.parents)
+    )
+    return situation.use.level is Level.BUSY and not is_expected
+
+
+def is_crowded(situation: Situation) -> bool:
+    """Say whether taking the device means sharing it with someone who did not agree to that."""
+    return is_busy(situation) or bool(situation.leases) or situation.is_other_threads
+
+
+def budget_fits(
+    device: Device, budget: int | None, rivals: Sequence[Record], parents: Sequence[Record]
+) -> bool:
+    """Say whether all have budgets, and these fit the card and any budget that they run under."""
+    if budget is None or not all(device.id in rival.budgets for rival in rivals):
+        return False
+    limits = [parent.budgets[device.id] for parent in parents if device.id in parent.budgets]
+    return budget + sum(rival.budgets[device.id] for rival in rivals) <= min([device.total or 0, *limits])

@@ -1,0 +1,185 @@
+"""How verdicts are said. Nothing may branch on these texts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..claims.record import LEASE, UNKNOWN, Record
+from ..exceptions import DevicesUnavailableError, ImpossibleRequestError
+from ..units import MIB, format_bytes, format_seconds, plural
+from .caller import Caller
+from .occupancy import Level
+from .plan import Plan, Verdict, make_plan
+from .request import Request
+from .safety import Flaw, Obstacle, is_busy, is_crowded
+from .situation import Situation
+
+_WORTH_MENTIONING = 256 * MIB
+
+
+class Spelling(NamedTuple):
+    """How the caller would write an option."""
+
+    wait: str = "timeout="
+    accept: str = "allow_busy=True"
+
+
+class Standing(NamedTuple):
+    status: str  # "usable", "occupied", "reserved", "unhealthy" or, for one request, "unsuitable".
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        if self.reason is None:
+            return self.status
+        # A reservation's reason is a whole phrase, as in "reserved by ann".
+        return self.reason if self.status == "reserved" else f"{self.status}: {self.reason}"
+
+
+def standing_of(verdict: Verdict, request: Request, caller: Caller) -> Standing:
+    situation, refusal = verdict.situation, verdict.refusal
+    if refusal is Flaw.UNHEALTHY:
+        return Standing("unhealthy", situation.device.fault)
+    if isinstance(refusal, Flaw):
+        return Standing("unsuitable", _flaw(refusal, situation, request))
+    if verdict.kept_for:
+        return Standing("reserved", f"reserved for {owner_of(verdict.kept_for)}, who waits")
+    if refusal is Obstacle.RESERVED:
+        return Standing("reserved", _claims(situation.reservations, situation, caller))
+    if refusal or is_crowded(situation):
+        return Standing("occupied", _occupation(refusal, situation, request, caller))
+    return Standing("usable", _remark(situation))
+
+
+def owner_of(record: Record) -> str:
+    return f"{record.user} ({record.program}, pid {record.pid})" if record.pid else record.user
+
+
+def _flaw(flaw: Flaw, situation: Situation, request: Request) -> str | None:
+    device, needed = situation.device, " and ".join(map(str, request.memory_needs))
+    return {
+        Flaw.NOT_ASKED_FOR: f"it is a {device.name or 'device without a name'}, which was not asked for",
+        Flaw.TORCH_CANNOT_RUN: device.torch_problem,
+        Flaw.ONLY_ALONE: device.alone,
+        Flaw.TAKES_NO_BUDGET: "it is in exclusive mode, where jobs cannot share it, so it takes no budget",
+        Flaw.MEMORY_UNKNOWN: f"its free memory is unknown, and {needed} is needed",
+        Flaw.TOO_SMALL: f"it has {format_bytes(device.capacity or 0)} for programs, and {needed} is needed",
+        Flaw.MINOR: "it is much weaker than the others, so it is left out unless its model is asked for",
+    }[flaw]
+
+
+def _occupation(
+    obstacle: Obstacle | None, situation: Situation, request: Request, caller: Caller
+) -> str | None:
+    if obstacle is Obstacle.FULL:
+        return situation.device.full
+    if obstacle is Obstacle.NO_ROOM:
+        needed = request.bytes_needed_on(situation.device)
+        return f"{format_bytes(situation.free or 0)} free, and {format_bytes(needed)} is needed"
+    if obstacle is Obstacle.LOCKED:
+        return "another process has it in exclusive mode"
+    if situation.leases and obstacle is not Obstacle.BUSY:
+        return _claims(situation.leases, situation, caller)
+    return _figures(situation) if is_busy(situation) else "another thread of this process computes on it"
+
+
+def _remark(situation: Situation) -> str | None:
+    if situation.device.repair:
+        return f"{situation.device.repair}, so it comes last; reset it when it is idle"
+    if situation.is_minor:
+        return "much weaker than the others, so it comes last"
+    if situation.use.level is not Level.IDLE:
+        return _figures(situation)
+    return "just handed out" if situation.handed_out else None
+
+
+def _figures(situation: Situation) -> str:
+    """Quote what the vendor's tool shows, and then how much of that counted."""
+    device, others = situation.device, situation.use.others
+    used = others if device.used is None else device.used
+    memory = "in use"
+    if used:
+        memory = (
+            f"{format_bytes(used)} of {format_bytes(device.total)} in use"
+            if device.total
+            else f"{format_bytes(used)} in use"
+        )
+    if others and used - others > _WORTH_MENTIONING:
+        memory += f" ({format_bytes(others)} by other jobs)"
+    return memory if device.load is None else f"{memory}, {device.load}% load"
+
+
+def _claims(claims: Sequence[Record], situation: Situation, caller: Caller) -> str:
+    return "; ".join(_claim(claim, situation.device.id, caller) for claim in claims)
+
+
+def _claim(claim: Record, device_id: str, caller: Caller) -> str:
+    if claim.kind == UNKNOWN:
+        return f"reserved by {owner_of(claim)} through another version of anydevice"
+    is_callers = claim.token in caller.holds or claim.token in caller.jobs
+    text = "leased" if claim.kind == LEASE else "reserved"
+    text += f" by {'this process itself' if is_callers else owner_of(claim)}"
+    text += f" for {format_seconds(caller.now - claim.created)}"
+    if device_id in claim.budgets:
+        text += f", budget {format_bytes(claim.budgets[device_id])}"
+    if claim.token in caller.jobs:
+        text += f", whose child {caller.jobs[claim.token]} is taken for its job"
+    return text + (", which has ended but left processes here" if claim.orphaned else "")
+
+
+def summary(plan: Plan) -> str:
+    """Say in one line what a waiter waits for, as in "2 GPUs; 3 reserved, 1 usable"."""
+    counts = Counter(
+        standing_of(each, plan.request, plan.caller).status if each.refusal else "usable"
+        for each in plan.verdicts
+    )
+    return f"{plural(plan.request.fewest, 'GPU')}; " + ", ".join(
+        f"{n} {word}" for word, n in sorted(counts.items())
+    )
+
+
+def who_is_in_the_way(plan: Plan) -> str:
+    lines = [f"anydevice is waiting for {plural(plan.request.fewest, 'GPU')}.", *_table(_reasons(plan))]
+    if any(rival.token in plan.caller.holds for rival in plan.rivals):
+        lines.append("This process holds GPUs itself. release_devices() gives them back.")
+    if any(verdict.refusal is Obstacle.BUSY for verdict in plan.verdicts) and plan.request.kind != LEASE:
+        lines.append(
+            "If these are idle workers of your own pool, their contexts add up: use DevicePoolExecutor."
+        )
+    return "\n".join(lines)
+
+
+def shortage(plan: Plan, spelling: Spelling) -> DevicesUnavailableError:
+    request, found = plan.request, _reasons(plan)
+    usable = sum(verdict.refusal is None for verdict in plan.verdicts)
+    asked = "1 GPU was" if request.fewest == 1 else f"{request.fewest} GPUs were"
+    lines = [f"{asked} requested and {usable} {'is' if usable == 1 else 'are'} usable.", *_table(found)]
+    ordinals = {device.label: device.ordinal for device in plan.inventory.visible}
+    reasons: dict[int | str, str] = {
+        label if (ordinal := ordinals.get(label)) is None else ordinal: text for label, text in found.items()
+    }
+    if not plan.is_possible():
+        lines.append("Waiting would not help. Ask for fewer GPUs or less memory.")
+        return ImpossibleRequestError("\n".join(lines), reasons)
+    remedy = f"Wait {'longer ' if request.timeout else ''}with {spelling.wait}"
+    if _would_busy_ones_do(plan):
+        remedy += f", or accept a busy GPU with {spelling.accept}"
+    return DevicesUnavailableError("\n".join([*lines, remedy + "."]), reasons)
+
+
+def _would_busy_ones_do(plan: Plan) -> bool:
+    request = plan.request._replace(allow_busy=True)
+    verdicts = make_plan(request, plan.inventory, plan.records, plan.caller, plan.ahead).verdicts
+    return not plan.request.allow_busy and sum(each.refusal is None for each in verdicts) >= request.fewest
+
+
+def _reasons(plan: Plan) -> dict[str, str]:
+    reasons = {each.device.label: str(standing_of(each, plan.request, plan.caller)) for each in plan.verdicts}
+    nameless = [device for device in plan.inventory.devices if device.fault and not device.id]
+    return reasons | {device.label: str(Standing("unhealthy", device.fault)) for device in nameless}
+
+
+def _table(reasons: dict[str, str]) -> list[str]:
+    width = max(map(len, reasons))
+    return [f"  {label:{width}}  {text}" for label, text in reasons.items()]

@@ -1,0 +1,110 @@
+"""The folder in which all users of a machine meet, and whether it really is the same one for all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import time
+from typing import NamedTuple
+
+from .host import read_text
+
+# Not under TMPDIR, which differs between the users who must meet here.
+DEFAULT_FOLDER = "/tmp/anydevice-ledger"
+
+_SHARED_MODE = 0o1777
+_SERVED_FILE_SYSTEMS = ("9p", "virtiofs", "nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "beegfs")
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
+_CONTAINER_VARIABLES = (
+    "container",
+    "KUBERNETES_SERVICE_HOST",
+    "APPTAINER_CONTAINER",
+    "SINGULARITY_CONTAINER",
+)
+
+
+class _Mount(NamedTuple):
+    point: str
+    device: str
+    root: str  # The folder of the device that is mounted.
+    file_system: str
+
+    def source_of(self, path: str) -> tuple[str, str]:
+        return self.device, os.path.normpath(os.path.join(self.root, os.path.relpath(path, self.point)))
+
+
+def open_shared_folder(folder: str) -> int:
+    """Make the folder if need be, and return a descriptor that keeps cleaners out while it is open."""
+    import fcntl
+
+    is_default = folder == DEFAULT_FOLDER
+    try:
+        os.makedirs(folder, _SHARED_MODE)
+        is_new = True
+    except FileExistsError:
+        is_new = False
+    _await_access(folder)
+    # Anyone could have put a link at the default path.
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | (os.O_NOFOLLOW if is_default else 0))
+    if is_new or (is_default and stat.S_IMODE(os.fstat(descriptor).st_mode) != _SHARED_MODE):
+        with contextlib.suppress(OSError):
+            os.fchmod(descriptor, _SHARED_MODE)  # The umask has narrowed it.
+    # systemd-tmpfiles deletes old files, live records too, but passes over a locked folder. If it has
+    # the lock now, a new record is too young for it.
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return descriptor
+
+
+def _await_access(folder: str) -> None:
+    """Another user may have just made the folder, and be about to open it up."""
+    for _ in range(20):
+        if not os.path.isdir(folder) or os.access(folder, os.W_OK | os.R_OK, effective_ids=True):
+            return
+        time.sleep(0.01)
+
+
+def is_writable_by_others(folder: str) -> bool:
+    return bool(os.stat(folder).st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
+def is_on_local_disk(folder: str) -> bool:
+    """Say whether this kernel keeps the folder itself. A sandbox or an NFS client gets it from another."""
+    mount = _mount_of(os.path.realpath(folder))
+    return not (mount and mount.file_system.startswith(_SERVED_FILE_SYSTEMS))
+
+
+def is_private(folder: str) -> bool:
+    """Say whether a container, a service, a Slurm job or a login has been given a folder of its own."""
+    folder = os.path.realpath(folder)
+    mount = _mount_of(folder)
+    if mount is None:
+        return False
+    in_container = any(map(os.path.exists, _CONTAINER_FILES)) or any(
+        map(os.environ.get, _CONTAINER_VARIABLES)
+    )
+    # What is mounted from the host is neither the container's own root nor the whole of a tmpfs.
+    is_containers_own = mount.point == "/" or (mount.file_system == "tmpfs" and mount.root == "/")
+    if "overlay" in mount.file_system or (in_container and is_containers_own):
+        return True
+    return mount.point != folder and _is_private_tmp(mount, folder)
+
+
+def _is_private_tmp(mount: _Mount, folder: str) -> bool:
+    if machines := _mount_of(folder, process="1"):
+        return machines.source_of(folder) != mount.source_of(folder)
+    # Where other users' processes are hidden, go by the names that systemd, PAM and Slurm give.
+    job = os.environ.get("SLURM_JOB_ID")
+    return "systemd-private-" in mount.root or "-inst/" in mount.root or job in mount.root.split("/")
+
+
+def _mount_of(path: str, process: str = "self") -> _Mount | None:
+    found = None
+    for line in read_text(f"/proc/{process}/mountinfo").splitlines():
+        fields = [field.replace("\\040", " ") for field in line.split()]
+        mount = _Mount(fields[4], fields[2], fields[3], fields[fields.index("-") + 1])
+        contains_it = os.path.commonpath([mount.point, path]) == mount.point
+        if contains_it and (found is None or len(mount.point) >= len(found.point)):
+            found = mount
+    return found

@@ -1,0 +1,56 @@
+"""Living with a caller that forks, from any thread and at any moment."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Generic, TypeVar
+
+_Value = TypeVar("_Value")
+_STDERR = 2
+
+_no_fork = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
+    )
+
+
+def after_fork(act: Callable[[], None]) -> None:
+    """Have every forked child call `act` first."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=act)
+
+
+class PerProcess(Generic[_Value]):
+    """A value that a forked child does not inherit: the child starts with a new one."""
+
+    def __init__(self, make: Callable[[], _Value]) -> None:
+        self._make = make
+        self._renew()
+        after_fork(self._renew)
+
+    def _renew(self) -> None:
+        self.value = self._make()
+
+
+@contextmanager
+def no_fork() -> Iterator[None]:
+    """Make other threads' forks wait, so that a child knows exactly which descriptors it has inherited."""
+    with _no_fork:
+        yield
+
+
+@contextmanager
+def opening_descriptors() -> Iterator[None]:
+    """Keep forks out, and keep what is opened meanwhile off descriptors 0 to 2.
+
+    A daemon may have closed those. Its C code still writes to them, and would write into our file or pipe.
+    """
+    with _no_fork, ExitStack() as plugs:
+        while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+            plugs.callback(os.close, descriptor)
+        os.close(descriptor)
+        yield

@@ -1,0 +1,62 @@
+"""Status for a person, on a stream that may be closed, full or stopped by Ctrl-S."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from queue import SimpleQueue
+
+_STDERR = 2
+_FLUSH_SECONDS = 1.0
+
+
+class BestEffortStderr:
+    """Writes from a thread, so that no state of the stream can block or kill the writer's work."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[str | threading.Event] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def is_foreground_terminal(self) -> bool:
+        """Say whether a line may be redrawn in place. From the background, that would hit the prompt."""
+        if not sys.stderr or not os.isatty(_STDERR) or os.environ.get("TERM") == "dumb":
+            return False
+        if sys.platform == "win32":
+            return True
+        try:
+            return os.tcgetpgrp(_STDERR) == os.getpgrp()
+        except OSError:  # It is not this session's terminal, so no prompt of ours is on it.
+            return True
+
+    def columns(self) -> int:
+        with contextlib.suppress(OSError):
+            return os.get_terminal_size(_STDERR).columns or 80
+        return 80
+
+    def write(self, text: str) -> None:
+        if sys.stderr is None:  # It was closed at the start, so descriptor 2 may be some file by now.
+            return
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._drain, daemon=True)
+            self._thread.start()
+        self._queue.put(text)
+
+    def flush(self) -> None:
+        """Wait until everything is written, or for a moment if the stream does not take it."""
+        if self._thread:
+            self._queue.put(written := threading.Event())
+            written.wait(_FLUSH_SECONDS)
+
+    def _drain(self) -> None:
+        if hasattr(signal, "pthread_sigmask"):  # Under `stty tostop`, a write would stop a background job.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ])
+        while True:
+            item = self._queue.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            with contextlib.suppress(OSError):
+                os.write(_STDERR, item.encode(sys.stderr.encoding, "backslashreplace"))

@@ -1,0 +1,88 @@
+"""The doctor's checks of the driver, the mask and the order of the GPUs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from ...system.children import ask
+from ...system.host import torch_build
+from ...units import plural
+from ..device import Inventory, ProblemKind
+from ..findings import ABSENT, FAULT, NOTE, OK, Finding
+from .masks import MASK, NO_DEVICE, ORDER, read_mask
+from .readings import has_plain_numbers, is_instance, place_of
+from .scanning import CUDA_WORKER
+
+
+def check(inventory: Inventory) -> Iterator[Finding]:
+    problem = inventory.problem
+    if problem is None:
+        yield _check_driver()
+        yield from _check_mask(inventory)
+        yield from _check_order(inventory)
+    elif problem.kind is ProblemKind.MASKED:
+        yield Finding("mask", FAULT, problem.text)
+    else:
+        yield Finding("driver", FAULT if problem.is_fault else ABSENT, problem.text)
+    parents = {place_of(device).parent for device in inventory.devices}
+    for device in inventory.devices:
+        if device.divided and not device.fault and device.id not in parents:
+            remedy = "create some, or turn MIG off"
+            yield Finding("gpu", NOTE, f"GPU {device.number}: it is in MIG mode without instances; {remedy}.")
+
+
+def _check_driver() -> Finding:
+    # A probe is masked to one GPU, so only this shows a neighbour that breaks cuInit.
+    answer, build = ask(CUDA_WORKER, {}, bare=True), torch_build()
+    if not answer.get("devices"):
+        cause = answer.get("error", "it finds no device")
+        remedy = f"Reset the GPU at fault, or hide it with {MASK}"
+        if answer.get("absent"):
+            remedy = "Install the driver's compute libraries"
+        return Finding("driver", FAULT, f"CUDA cannot start under the current mask ({cause}). {remedy}.")
+    major, minor = answer["version"] // 1000, answer["version"] % 1000 // 10
+    if build.cuda and int(build.cuda.split(".")[0]) > major:
+        cause = (
+            f"torch {build.version} needs CUDA {build.cuda}, and the driver supports up to {major}.{minor}"
+        )
+        remedy = f"Update the driver, or install a torch built for CUDA {major}"
+        return Finding("driver", FAULT, f"{cause}. {remedy}.")
+    shown = plural(len(answer["devices"]), "GPU")
+    return Finding("driver", OK, f"It supports CUDA {major}.{minor} and shows {shown}.")
+
+
+def _check_mask(inventory: Inventory) -> Iterator[Finding]:
+    mask = os.environ.get(MASK)
+    if mask is None:
+        return
+    entries = mask.removesuffix(",").split(",")
+    odd = [entry for entry in entries if not re.fullmatch(r"\s*[+-]?\d+\s*|(GPU|MIG)-\S+", entry)]
+    named, flaw = read_mask(mask, [device for device in inventory.devices if device.id])
+    if flaw and entries[len(named)].strip() != NO_DEVICE:
+        cause = f"{flaw}, so CUDA ignores it and what follows"
+    elif odd:
+        cause = f"CUDA reads only the first number of {odd[0]!r:.60}"
+    else:
+        return
+    remedy = "Give indices or UUIDs between commas, as in 0,1"
+    yield Finding("mask", FAULT, f"{MASK}={mask!r:.80}: {cause}. {remedy}.")
+
+
+def _check_order(inventory: Inventory) -> Iterator[Finding]:
+    visible, mask = (
+        [device for device in inventory.visible if device.number is not None],
+        os.environ.get(MASK),
+    )
+    if not visible or is_instance(visible[0]) or (mask or "").startswith("GPU-"):
+        return
+    expected = [device.number for device in read_mask(mask, inventory.devices).devices]
+    if [device.number for device in visible] != expected[: len(visible)]:
+        pairs = ", ".join(f"{device.label} is {device.number}" for device in visible)
+        remedy = "Use UUIDs in masks"
+        if has_plain_numbers(inventory.devices):
+            remedy = f"Set {ORDER}=PCI_BUS_ID to make them agree"
+        yield Finding(
+            "order", NOTE, f"CUDA numbers the GPUs otherwise than nvidia-smi: {pairs} there. {remedy}."
+        )

@@ -1,0 +1,64 @@
+"""NVIDIA's side of the seam."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from ...system.children import Children
+from ..base import Monitor, Scan, Vendor
+from ..device import Device, Inventory
+from ..findings import Finding
+from ..probing import Outcome, collect_outcomes
+from . import scanning
+from .masks import MASK, NO_DEVICE, ORDER
+from .nvml import NvmlMonitor
+from .readings import has_one_model, has_plain_numbers, is_instance
+
+
+class Nvidia(Vendor):
+    name = "NVIDIA"
+    accelerator = "cuda"
+    runtime = "CUDA"
+    masks = (MASK,)
+    probe_worker = scanning.CUDA_WORKER
+
+    def scan(self, wanted: Scan) -> Inventory:
+        return scanning.scan(wanted)
+
+    def probe(self, devices: Sequence[Device], children: Children) -> dict[str, Outcome]:
+        probes = {}
+        for device in devices:
+            # A GPU that only CUDA knows may not answer to its UUID in a mask. The worker finds it anyway.
+            mask = {} if device.number is None else {MASK: device.id}
+            probes[device.id] = children.start(scanning.CUDA_WORKER, bare=True).send(
+                {"probe": device.id}, mask
+            )
+        return collect_outcomes(children, probes)
+
+    def job_environment(self, inventory: Inventory, devices: Sequence[Device]) -> dict[str, str]:
+        # Integers where they cannot mislead, since some frameworks call int() on the mask.
+        if devices and has_plain_numbers(inventory.devices):
+            return {MASK: ",".join(str(device.number) for device in devices), ORDER: "PCI_BUS_ID"}
+        is_only_gpu = len(devices) == len(inventory.devices) == 1
+        if is_only_gpu and devices[0].number is None and not is_instance(devices[0]):
+            return {MASK: os.environ.get(MASK, "0")}  # A Jetson's GPU need not answer to a UUID.
+        return {MASK: ",".join(device.id for device in devices) or NO_DEVICE}
+
+    def standalone_mask(self, inventory: Inventory, devices: Sequence[Device]) -> str:
+        variables = self.job_environment(inventory, devices)
+        if ORDER in variables and not has_one_model(inventory.devices):
+            return ",".join(device.id for device in devices)
+        return variables[MASK]
+
+    def circumstances(self) -> object:
+        return super().circumstances(), os.environ.get(ORDER)
+
+    def monitor(self, devices: Sequence[Device], children: Children) -> Monitor | None:
+        is_known_to_nvml = all(device.number is not None for device in devices)
+        return NvmlMonitor(devices, children) if is_known_to_nvml else None
+
+    def check(self, inventory: Inventory) -> Iterator[Finding]:
+        from .checks import check
+
+        return check(inventory)
