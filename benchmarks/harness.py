@@ -23,7 +23,9 @@ def machine(fleet, cudart=False):
     """Yield the environment of a new simulated machine with an empty ledger. None is the real one."""
     with tempfile.TemporaryDirectory() as folder:
         inherited = {
-            name: value for name, value in os.environ.items() if not (fleet and name.startswith("CUDA_"))
+            name: value
+            for name, value in os.environ.items()
+            if not (fleet and name.startswith(fleetsim.MASK_PREFIXES))
         }
         simulated = fleetsim.environment(fleet, folder, cudart=cudart) if fleet else {}
         yield {**inherited, **simulated, "ANYDEVICE_DIR": f"{folder}/claims"}
@@ -34,6 +36,7 @@ def python(code):
 
 
 def seconds(command, env):
+    command = fleetsim.wrapped(command, env)
     began = time.perf_counter()
     subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - began

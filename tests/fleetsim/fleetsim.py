@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run a command on a simulated NVIDIA driver.
+"""Run a command on a simulated GPU driver: NVIDIA's, unless the fleet names another vendor.
 
     fleetsim.py FLEET [--state DIR] [--cudart] -- COMMAND...
 
@@ -12,6 +12,7 @@ import argparse
 import ctypes
 import fcntl
 import hashlib
+import importlib
 import json
 import os
 import platform
@@ -21,16 +22,22 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-__all__ = ["Event", "build", "environment", "events", "gpu_uuid", "load", "mig_uuid"]
+__all__ = ["Event", "build", "environment", "events", "gpu_uuid", "load", "mig_uuid", "wrapped"]
 
 HERE = Path(__file__).resolve().parent
 MIB = 1 << 20
+# A simulated machine should not inherit the variables that hide the real one's devices.
+MASK_PREFIXES = ("CUDA_", "HIP_", "ROCR_", "GPU_DEVICE_ORDINAL", "ZE_", "ONEAPI_")
 
 Fleet = Mapping[str, Any] | str | os.PathLike[str]
+
+# Each of the others is simulated by VENDOR/simulator.py.
+_VENDORS = ("nvidia", "amd", "intel")
+_SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 
 # These limits and codes mirror src/machine.h.
 _MAX_DEVICES, _MAX_FOREIGN, _MAX_LINKS, _MAX_GPUS, _MAX_INSTANCES = 128, 16, 18, 16, 7
@@ -296,9 +303,14 @@ def _compile(directory: Path) -> None:
 
 
 def build() -> Path:
-    """Compile the libraries unless they are cached, and return their directory."""
+    """Return the directory of NVIDIA's libraries."""
+    return cached_build([Path(__file__), *sorted((HERE / "src").glob("*.[ch]"))], _compile)
+
+
+def cached_build(sources: Iterable[Path], compile_into: Callable[[Path], None]) -> Path:
+    """Compile libraries unless they are cached for these sources, and return their directory."""
     digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
-    for path in [Path(__file__), *sorted((HERE / "src").glob("*.[ch]"))]:
+    for path in sources:
         digest.update(path.name.encode() + path.read_bytes())
     cache = Path(tempfile.gettempdir()) / f"fleetsim-{os.getuid()}"
     cache.mkdir(mode=0o700, exist_ok=True)
@@ -311,13 +323,32 @@ def build() -> Path:
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
                 staging = Path(scratch, "lib")
                 staging.mkdir()
-                _compile(staging)
+                compile_into(staging)
                 staging.rename(target)
     return target
 
 
-def _prepend(variable: str, path: Path) -> dict[str, str]:
-    return {variable: os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))}
+def _nvidia_environment(fleet: Mapping[str, Any], state: Path, cudart: bool) -> dict[str, str]:
+    spec = _complete(fleet, _FLEET)
+    machine = _pack(spec)
+    # Overwritten in place and never truncated, because running processes have it mapped.
+    with open(os.open(state / "machine", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(machine)
+    variables = {"FLEETSIM_STATE": str(state)}
+    if spec["driver"] != "absent":
+        variables["LD_LIBRARY_PATH"] = str(build())
+        if cudart:
+            variables["LD_PRELOAD"] = str(build() / "libfleetsim-cudart.so")
+    return variables
+
+
+def _vendor_environment(fleet: dict[str, Any], state: Path, cudart: bool) -> dict[str, str]:
+    vendor = fleet.pop("vendor", "nvidia")
+    _require(vendor in _VENDORS, f"unknown vendor {vendor!r}; expected one of {_VENDORS}")
+    state.mkdir(parents=True, exist_ok=True)
+    if vendor == "nvidia":
+        return _nvidia_environment(fleet, state, cudart)
+    return dict(importlib.import_module(f"{vendor}.simulator").environment(fleet, state))
 
 
 def environment(fleet: Fleet, state_dir: str | os.PathLike[str], *, cudart: bool = False) -> dict[str, str]:
@@ -326,20 +357,26 @@ def environment(fleet: Fleet, state_dir: str | os.PathLike[str], *, cudart: bool
     Calling this again with another fleet changes the machine under its running processes.
     `cudart` also preloads the runtime stand-in that a CUDA 13 build of PyTorch needs.
     """
-    spec = _complete(load(fleet), _FLEET)
-    machine = _pack(spec)
-    state = Path(state_dir).resolve()
-    state.mkdir(parents=True, exist_ok=True)
-    # Overwritten in place and never truncated, because running processes have it mapped.
-    with open(os.open(state / "machine", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-        file.write(machine)
-    variables = {"FLEETSIM_STATE": str(state)}
-    if spec["driver"] != "absent":
-        libraries = build()
-        variables |= _prepend("LD_LIBRARY_PATH", libraries)
-        if cudart:
-            variables |= _prepend("LD_PRELOAD", libraries / "libfleetsim-cudart.so")
+    first, state = load(fleet), Path(state_dir).resolve()
+    parts = [(first, state)]
+    if second := first.pop("beside", None):
+        second = load(second)
+        parts.append((second, state / second.get("vendor", "nvidia")))
+    variables = {"FLEETSIM_VENDOR": first["vendor"]} if "vendor" in first else {}
+    for part, folder in parts:
+        for name, value in _vendor_environment(part, folder, cudart).items():
+            earlier = (os.environ | variables).get(name) if name in _SEARCH_PATHS else None
+            variables[name] = os.pathsep.join(filter(None, [value, earlier]))
     return variables
+
+
+def wrapped(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """Return the command, inside a mount namespace if the machine has a folder to put over /sys."""
+    if "FLEETSIM_SYS" not in env:
+        return list(command)
+    as_root = [] if os.getuid() == 0 else ["--map-root-user"]
+    script = 'mount --bind "$FLEETSIM_SYS" /sys && exec "$@"'
+    return ["unshare", "--mount", *as_root, "sh", "-c", script, "sh", *command]
 
 
 def events(state_dir: str | os.PathLike[str], call: str | None = None) -> list[Event]:
@@ -351,7 +388,7 @@ def events(state_dir: str | os.PathLike[str], call: str | None = None) -> list[E
 
 def _run(command: Sequence[str], env: Mapping[str, str]) -> int:
     """Run a command to its end, so that the caller can clean up after it."""
-    with subprocess.Popen(command, env=env) as child:
+    with subprocess.Popen(wrapped(command, env), env=env) as child:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
         signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
@@ -360,7 +397,7 @@ def _run(command: Sequence[str], env: Mapping[str, str]) -> int:
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         usage="%(prog)s FLEET [--state DIR] [--cudart] -- COMMAND...",
-        description="Run a command on a simulated NVIDIA driver.",
+        description="Run a command on a simulated GPU driver.",
     )
     parser.add_argument("fleet", help="a JSON file, or the name of one in fleets/")
     parser.add_argument("--state", metavar="DIR", help="commands given the same DIR share one machine")
@@ -373,6 +410,7 @@ def main(argv: Sequence[str]) -> int:
         if options.state:
             variables = environment(options.fleet, options.state, cudart=options.cudart)
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            command = wrapped(command, variables)
             os.execvpe(command[0], command, os.environ | variables)
         with tempfile.TemporaryDirectory(prefix="fleetsim-state-") as state:
             return _run(command, os.environ | environment(options.fleet, state, cudart=options.cudart))

@@ -1,4 +1,4 @@
-"""A simulated NVIDIA machine on which tests run the real code in real processes."""
+"""A simulated machine on which tests run the real code in real processes."""
 
 import contextlib
 import json
@@ -41,7 +41,16 @@ def attempt(function, *arguments, **options):
 def pause():
     sys.stdin.readline()
 """
-_INHERITED = ("CUDA_", "ANYDEVICE_", "SLURM_", "LOCAL_RANK", "RANK", "MASTER_", "FORCE_COLOR", "COLUMNS")
+_INHERITED = (
+    *fleetsim.MASK_PREFIXES,
+    "ANYDEVICE_",
+    "SLURM_",
+    "LOCAL_RANK",
+    "RANK",
+    "MASTER_",
+    "FORCE_COLOR",
+    "COLUMNS",
+)
 
 
 def until(condition):
@@ -96,7 +105,7 @@ class Machine:
     def spawn(self, *command, **variables):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = Process(
-            list(map(str, command)),
+            fleetsim.wrapped(list(map(str, command)), self.env),
             env=self.env | variables,
             cwd=self.folder,
             text=True,
@@ -139,8 +148,9 @@ class Machine:
     def listing(self, **variables):
         return json.loads(self.cli("list", "--json", **variables).stdout)
 
-    def events(self, call=None):
-        return fleetsim.events(self.state, call)
+    def events(self, call=None, beside=""):
+        """`beside` names the second vendor of a machine that has two, to get its log."""
+        return fleetsim.events(self.state / beside, call)
 
     def collisions(self):
         return [event for event in self.events("ctxCreate") if event["others"] or event["result"]]
