@@ -105,7 +105,6 @@ def check_device_rules() -> None:
     assert (torch.tensor(1.0) + ones).device == FIRST
     assert torch.where(torch.tensor(True), ones, 0.0).device == FIRST
     assert ones[torch.tensor([1])].tolist() == [1]
-    assert ones.to(SECOND).tolist() == [1, 1]
     ones[0].add_(1)
     assert ones.tolist() == [2, 1], "a view must alias its base"
 
@@ -225,6 +224,7 @@ def plain_device() -> None:
 
     with raises(RuntimeError, "invalid device ordinal"):
         torch.ones(2, device="privateuseone:2")
+    assert torch.ones(2, device=FIRST).to(SECOND).tolist() == [1, 1]
     grown = torch.ones(2, device=FIRST).resize_(5)
     with raises(torch.cuda.OutOfMemoryError):
         grown.resize_(8 * GIB)
