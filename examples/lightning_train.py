@@ -1,6 +1,6 @@
 """Teach a small network to tell the arms of a spiral apart, with Lightning, on any accelerator.
 
-python examples/lightning_train.py --accelerator xpu --devices 2 --precision bf16-mixed
+python examples/lightning_train.py --accelerator xpu --devices 2
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from anydevice.accelerators.lightning import trainer_kwargs
+from anydevice.accelerators.lightning import Trainer
 
 ARMS = 3
 
@@ -45,20 +45,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--accelerator", default="auto", help="auto, cuda, xpu, mps, directml or cpu")
     parser.add_argument("--devices", default="auto", help='a count, indices such as "0,2", or auto')
-    parser.add_argument("--precision", help="32-true, 16-mixed, bf16-mixed, ...")
+    parser.add_argument("--precision", default="mixed", help="mixed for the fastest, 32-true, 16-mixed, ...")
     parser.add_argument("--strategy", default="auto", help="auto, ddp or ddp_spawn")
-    parser.add_argument("--epochs", type=int, default=5)
-    options = parser.parse_args()
+    parser.add_argument("--epochs", dest="max_epochs", type=int, default=5)
     try:
-        hardware = trainer_kwargs(
-            options.accelerator, options.devices, options.precision, strategy=options.strategy
-        )
+        trainer = Trainer(**vars(parser.parse_args()), logger=False, enable_checkpointing=False)
     except (ValueError, RuntimeError) as error:
         sys.exit(str(error))
     torch.manual_seed(0)
-    trainer = lightning.Trainer(
-        **hardware, max_epochs=options.epochs, logger=False, enable_checkpointing=False
-    )
     trainer.fit(Classifier(), DataLoader(spiral(2048, 0), 64), DataLoader(spiral(1024, 1), 256))
     if trainer.is_global_zero:
         accuracy = trainer.callback_metrics["accuracy"].item()

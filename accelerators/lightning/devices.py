@@ -6,7 +6,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ...utilities.device_parser import parse_selection
-from ...utilities.exceptions import warn
+from ...utilities.exceptions import DevicesUnavailableError, warn
 from ...utilities.launchers import Launcher, Rank
 from ...utilities.launchers.searching import searching_rank
 from ...utilities.launchers.seats import seat_of
@@ -35,9 +35,7 @@ def place_alone(backend: Accelerator, devices: Any, local_ranks: int | None) -> 
     wants_all = not (isinstance(devices, str) and devices.strip().lower() == "auto")
     if not wants_all and (_is_notebook() or not can_distribute(backend)):
         return Placement(backend.find_usable_devices(1))
-    count = len(backend.find_usable_devices(-1))
-    # Only a count takes a lease, and says why if nothing is usable.
-    return Placement(backend.find_usable_devices(max(count, 1)))
+    return Placement(_lease_all_usable(backend))
 
 
 def place_in_world(backend: Accelerator, devices: Any, rank: Rank) -> Placement:
@@ -81,6 +79,17 @@ def trains_alone(backend: Accelerator, devices: Any, strategy: Any, rank: Rank) 
     return strategy == "single_device" or not (
         isinstance(strategy, str) or hasattr(strategy, "parallel_devices")
     )
+
+
+def _lease_all_usable(backend: Accelerator) -> list[int]:
+    """Only a count takes a lease, and says why if nothing is usable."""
+    count = len(backend.find_usable_devices(-1))
+    while count > 1:
+        try:
+            return backend.find_usable_devices(count)
+        except DevicesUnavailableError:  # A job has arrived since the devices were counted.
+            count = min(count - 1, len(backend.find_usable_devices(-1)))
+    return backend.find_usable_devices(1)
 
 
 def _selection(backend: Accelerator, devices: Any) -> int | list[int]:

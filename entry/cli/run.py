@@ -8,6 +8,8 @@ from argparse import Namespace
 
 from ..utilities.claims.record import LEASE, RESERVATION
 from ..utilities.exceptions import warn
+from ..utilities.launchers.mask_dropping import why_mask_is_dropped
+from ..utilities.launchers.seats import as_own_devices
 from ..utilities.search import holdings
 from ..utilities.system.jobs import become_job
 from ..utilities.system.locks import CAN_LOCK
@@ -27,9 +29,13 @@ def main(options: Namespace) -> int:
     if not CAN_LOCK:
         warn("This platform has no reservations, so another job may be given the same GPUs.")
         request = request._replace(kind=LEASE)
+    if dropped := why_mask_is_dropped(command):
+        warn(dropped)
     grant = search(request, "--timeout", command, options.name and options.name.strip())
     try:
-        environment = holdings.environment_for_job([grant.holding], grant.job_variables())
+        is_shared_by_ranks = grant.holding.entry.record.job is not None
+        variables = grant.job_variables() | ({} if is_shared_by_ranks else as_own_devices())
+        environment = holdings.environment_for_job([grant.holding], variables)
         status.say(f"starting on {', '.join(device.label for device in grant.devices)}")
         status.finish()
         return become_job(command, environment, grant.holding.entry.file)

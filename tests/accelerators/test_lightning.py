@@ -5,7 +5,9 @@ import hostdevice
 import pytest
 from machine import needs_cuda_torch
 
-from anydevice.accelerators.lightning import packages
+from anydevice.accelerators import CUDAAccelerator
+from anydevice.accelerators.lightning import packages, trainer_kwargs
+from anydevice.utilities import DevicesUnavailableError
 
 CHECKS = Path(__file__).with_name("checks") / "in_lightning.py"
 BOTH = ("lightning", "pytorch_lightning")
@@ -38,6 +40,19 @@ def test_on_two_devices_of_a_plugin(with_toy_plugin, request, call):
 def test_missing_lightning_names_the_package():
     with pytest.raises(ModuleNotFoundError, match="pip install lightning"):
         packages.find_package({"no_such_distribution": "no_such_distribution"}, [])
+
+
+def test_all_devices_means_fewer_if_a_job_arrives_between_the_count_and_the_claim():
+    class Contended(CUDAAccelerator):
+        usable = (0, 1, 2)
+
+        def find_usable_devices(self, num_devices=-1):
+            usable, self.usable = self.usable, (0, 2)
+            if num_devices > len(usable):
+                raise DevicesUnavailableError("too few")
+            return list(usable)
+
+    assert trainer_kwargs(Contended(), -1)["devices"] == [0, 2]
 
 
 @needs_cuda_torch

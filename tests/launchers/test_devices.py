@@ -74,6 +74,11 @@ def test_too_many_ranks_are_refused(cluster, line):
     assert len(refusals) == 3 and all("3 ranks on this node would share 2" in text for text in refusals)
 
 
+def test_open_mpi_under_gpus_per_task_sees_one_gpu_and_says_so(cluster):
+    found = seats(cluster, "batch -n2 --gpus-per-task 1 --wrap 'mpirun.openmpi $RANK_SCRIPT'")
+    assert "2 ranks on this node would share 1 cuda device" in found[1]["gpu"]
+
+
 @pytest.mark.parametrize(
     "line",
     [

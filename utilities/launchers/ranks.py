@@ -65,6 +65,14 @@ def current_rank(environ: Mapping[str, str] = os.environ) -> Rank | None:
     return bare if is_given and (not inner or inner.world_size == 1) else inner
 
 
+def rank_if_valid(environ: Mapping[str, str] = os.environ) -> Rank | None:
+    """Do as `current_rank`, for a caller that can do without a rank and so has no error to report."""
+    try:
+        return current_rank(environ)
+    except ValueError:
+        return None
+
+
 def is_sole_slurm_task(environ: Mapping[str, str] = os.environ) -> bool:
     """Say whether this is in a Slurm job that started no other task beside it, as with a batch script."""
     task = _slurm_task(number(environ, _SLURM.local_rank) or 0, environ)

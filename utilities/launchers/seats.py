@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..system.ancestry import sibling_environments
-from .ranks import Launcher, Rank, number
+from .ranks import Launcher, Rank, launch_name, number, rank_if_valid
 from .slurm_notation import Binding, listed_gpus, parse_binding
 
 _OWN_VARIABLE = "ANYDEVICE_OWN_DEVICES"
@@ -24,7 +24,7 @@ def seat_of(rank: Rank, visible: int, environ: Mapping[str, str] = os.environ) -
     """Return None if the launcher gave no local rank."""
     if rank.local_rank is None:
         return None
-    if environ.get(_OWN_VARIABLE) == _label(rank):
+    if _OWN_VARIABLE in environ and environ[_OWN_VARIABLE] == _label(rank, environ):
         return Seat(0, 1)
     binding = _binding(visible, environ) if rank.launcher is Launcher.SLURM else None
     if binding and rank.local_size != 1:
@@ -35,14 +35,15 @@ def seat_of(rank: Rank, visible: int, environ: Mapping[str, str] = os.environ) -
     return Seat(rank.local_rank, rank.local_size)
 
 
-def as_own_devices(rank: Rank) -> dict[str, str]:
-    """Return the variable that tells a rank's program that no other rank sees its devices."""
-    return {_OWN_VARIABLE: _label(rank)}
+def as_own_devices() -> dict[str, str]:
+    """Return what tells a rank's program that no other rank sees its devices. It is nothing for no rank."""
+    rank = rank_if_valid()
+    return {_OWN_VARIABLE: _label(rank, os.environ)} if rank and rank.local_size != 1 else {}
 
 
-def _label(rank: Rank) -> str:
+def _label(rank: Rank, environ: Mapping[str, str]) -> str:
     """The ranks of a launcher that this rank starts inherit the variable, and must not match."""
-    return f"{rank.launcher.value} {rank.global_rank} {rank.local_rank}"
+    return f"{rank.launcher.value} {launch_name(rank, environ)} {rank.global_rank} {rank.local_rank}"
 
 
 def _binding(visible: int, environ: Mapping[str, str]) -> Binding | None:

@@ -13,22 +13,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ..claims.record import Record
+from ..launchers import searching
 from ..policy.request import Request
 from ..system.host import IS_WINDOWS, network_identity
-from .state import ANSWERS_VARIABLE, state
+from ..units import plural
+from .state import ANSWERS_VARIABLE, state, warn_once
 
 _MOST_ANSWERS = 32
 _MOST_CALLS_BEHIND = 256
-_JOB_VARIABLES = (
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "GROUP_RANK",
-    "NODE_RANK",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-)
 
 
 class Answer(NamedTuple):
@@ -47,7 +39,7 @@ class _Starter(NamedTuple):
 
 def own_rank() -> str | None:
     """Return this process's rank, or None if it is not one. A rank's own children are not."""
-    rank, starter = _rank_in_environment(), _starter()
+    rank, starter = searching.searching_rank(), _starter()
     return None if rank == starter.rank and starter.pid != os.getpid() else rank
 
 
@@ -57,18 +49,30 @@ def seat_of(rank: str) -> int:
 
 def job_key(request: Request, ids: Sequence[str], command: Sequence[str]) -> str | None:
     """Return what this call has in common with the other ranks' same call, and with no other."""
-    if own_rank() is None:
+    if own_rank() is None or _takes_its_own(request, len(ids), command):
         return None
     import hashlib
 
     # Ranks may differ in their later arguments, but hardly in the program and its script.
-    facts: list[Any] = [_call(request), sorted(ids), command[:2], *map(os.environ.get, _JOB_VARIABLES)]
-    # A new torchrun can have the same port as the orphans of a killed one, but not their log folder.
-    facts.append(os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))))
-    if not ("MASTER_PORT" in os.environ or "SLURM_STEP_ID" in os.environ):
-        facts.append(os.getppid())
+    facts: list[Any] = [_call(request), sorted(ids), command[:2], *searching.job_facts()]
     facts += network_identity()  # Each container has its own port 29500.
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
+
+
+def warn_about_answer(request: Request, granted: int, offered: int, command: Sequence[str]) -> None:
+    """Warn if the devices that were granted will be shared behind the caller's back."""
+    if searching.is_in_slurm_job_without_gpus():
+        warn_once(
+            "Slurm gave this job no GPU, so it may give those found here to another job. "
+            "Ask Slurm for them, as with --gpus."
+        )
+    if own_rank() is None or _takes_its_own(request, offered, command):
+        return
+    if (ranks := searching.ranks_seeing(offered)) > granted:
+        warn_once(
+            f"A job's ranks get one answer, so {ranks} ranks on this node share {plural(granted, 'GPU')}. "
+            "Ask for as many GPUs as there are ranks, and let each take its own with local_device()."
+        )
 
 
 def claims_of_other_ranks(identity: Record, kind: str, records: Sequence[Record]) -> list[Record]:
@@ -99,7 +103,7 @@ def earlier_calls_answered_by(ids: Collection[str]) -> list[str]:
 def replay(request: Request) -> Answer | None:
     """Return what rank 0 got for this call, if it made the call before it started this rank."""
     starter, call = _starter(), _call(request)
-    is_rerun = "LOCAL_RANK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ and own_rank()
+    is_rerun = searching.may_be_rerun() and own_rank()
     # On Windows, a virtual environment's python starts a second process.
     if is_rerun and (starter.pid == os.getppid() or IS_WINDOWS) and call not in state.value.answers:
         return next((answer for answer in starter.answers if answer.call == call), None)
@@ -114,8 +118,14 @@ def remember(request: Request, token: str = "", ids: Sequence[str] = ()) -> None
         state.value.granted_calls += 1
     if len(answers) < _MOST_ANSWERS:
         answers[call] = Answer(call, token, list(ids))
-        fields = {"pid": os.getpid(), "rank": _rank_in_environment(), "answers": [*answers.values()]}
+        fields = {"pid": os.getpid(), "rank": searching.searching_rank(), "answers": [*answers.values()]}
         os.environ[ANSWERS_VARIABLE] = json.dumps(fields, separators=(",", ":"))
+
+
+def _takes_its_own(request: Request, offered: int, command: Sequence[str]) -> bool:
+    """Under `srun -n 4 --gpus 4 anydevice run -n 1`, the count can only mean one GPU for each task."""
+    tasks = searching.slurm_tasks_seeing(offered) if command else None
+    return tasks is not None and 0 < request.size < tasks and tasks * request.size <= offered
 
 
 def _starter() -> _Starter:
@@ -128,13 +138,3 @@ def _starter() -> _Starter:
 
 def _call(request: Request) -> str:
     return f"{state.value.granted_calls} {request.kind} {request.size}"
-
-
-def _rank_in_environment() -> str | None:
-    variables = os.environ
-    if "LOCAL_RANK" in variables and variables["LOCAL_RANK"].strip().isdecimal():
-        return f"{variables.get('RANK', '')}/{variables['LOCAL_RANK']}"
-    in_step = variables.get("SLURM_STEP_NUM_TASKS", variables.get("SLURM_NTASKS", "1")) != "1"
-    if in_step and "SLURM_STEP_ID" in variables and variables.get("SLURM_LOCALID", "").isdecimal():
-        return f"slurm/{variables['SLURM_LOCALID']}"
-    return None

@@ -17,7 +17,7 @@ from ..policy.queue import leaders_of
 from ..policy.request import Request
 from ..units import plural
 from ..vendors.base import Vendor
-from . import ranks
+from . import holdings, ranks
 from .attempt import attempt
 from .claimant import Claimant
 from .holding import Grant
@@ -80,6 +80,13 @@ def acquire(
         claimant.ticket.take_down()
     if isinstance(outcome, Plan):
         ranks.remember(request)
+        return outcome
+    offered = offered_devices(outcome.inventory, request)
+    try:
+        ranks.warn_about_answer(request, len(outcome.devices), len(offered), command)
+    except Warning:  # Under `python -W error`, the caller never gets the devices.
+        holdings.release(outcome.holding)
+        raise
     return outcome
 
 

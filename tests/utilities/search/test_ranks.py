@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import signal
@@ -211,3 +212,35 @@ def test_a_rerun_rank_replays_failures_too(machine):
             subprocess.run([sys.executable, __file__], env={**os.environ, "LOCAL_RANK": "1"}, check=True)
     """)
     assert result.said == [[[], "Devices", [1]]] * 2
+
+
+@pytest.mark.parametrize(("count", "warns"), [(1, True), (2, False)])
+def test_ranks_that_outnumber_their_gpus_are_warned(machine, count, warns):
+    code = f"find_usable_cuda_devices({count})"
+    result = machine("idle-8xh100").python(code, **torchrun_rank(1, 0), LOCAL_WORLD_SIZE="2")
+    assert ("2 ranks on this node share 1 GPU" in result.stderr) == warns
+
+
+def test_a_warning_that_is_an_error_leaves_no_claim(machine):
+    box = machine({"gpus": [{}, {}]})
+    code = "say(attempt(reserve_cuda_devices, 2))\npause()"
+    job = box.start(code, SLURM_JOB_ID="1", PYTHONWARNINGS="error::UserWarning")
+    assert job.hear().startswith("UserWarning: Slurm gave this job no GPU")
+    assert box.ask("find_usable_cuda_devices()") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "in_key"),
+    [
+        (torchrun_rank(7, 1), ["none", None, None, "7", None, None, None, None]),
+        (slurm_task(7, 1), [None, None, None, None, None, None, "7", "0"]),
+    ],
+)
+def test_a_jobs_key_is_what_the_first_release_computes(machine, variables, in_key):
+    box = machine({"gpus": [{}]})
+    box.start("say(find_usable_cuda_devices(1))\npause()", **variables).hear()
+    facts = ["0 lease 1", [gpu_uuid(0)], [], *in_key, "", os.stat("/proc/self/ns/net").st_ino, os.geteuid()]
+    [record] = box.ledger.glob("*.json")
+    assert (
+        json.loads(record.read_text())["job"] == hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
+    )
