@@ -27,8 +27,11 @@ __all__ = [
     "find_usable_cuda_devices",
     "get_accelerator",
     "is_cuda_available",
+    "list_devices",
     "num_cuda_devices",
     "redirect_cuda",
+    "release_devices",
+    "reserve_devices",
 ]
 
 if TYPE_CHECKING:
@@ -52,5 +55,12 @@ if TYPE_CHECKING:
         num_cuda_devices,
         redirect_cuda,
     )
+    from .utilities.api import list_devices, release_devices, reserve_devices
 else:
-    __getattr__ = exporter(__name__, dict.fromkeys(__all__, ".accelerators"))
+    __getattr__ = exporter(
+        __name__,
+        {
+            **dict.fromkeys(__all__, ".accelerators"),
+            **dict.fromkeys(("list_devices", "release_devices", "reserve_devices"), ".utilities.api"),
+        },
+    )

@@ -3,25 +3,59 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from .claims.record import LEASE, RESERVATION
 from .device_parser import MAX_DEVICES, parse_indices
 from .exceptions import DevicesUnavailableError
-from .policy.request import ALL, Request, TorchFit, parse_request
+from .policy.request import ALL, DEFAULT_HOLD, Request, TorchFit, parse_request
 from .search import holdings
 from .search.introspection import jobs_under
-from .search.reservation import Reservation
+from .search.reservation import NoDevices, Reservation
 from .search.scanning import count_devices, known_inventory
 from .search.state import state
 from .search.waiting import acquire, granted
 from .vendors.base import Vendor
-from .vendors.choice import cuda_vendor
+from .vendors.choice import AUTO, CPU, candidates, cpu_variables, cuda_vendor, parse_name_or_preset
+from .vendors.device import ProblemKind
 
 if TYPE_CHECKING:
     from .search.listing import DeviceInfo
+
+_Result = TypeVar("_Result")
+
+
+def vendor_for(accelerator: str = AUTO) -> Vendor | None:
+    """Return the vendor that an accelerator's name means, or None for the CPU.
+
+    "auto" means the CPU only where there is no GPU, or a mask hides all on purpose. A vendor that is broken,
+    or that was named and has no device, is returned, and a search on it raises why.
+    """
+    name = parse_name_or_preset(accelerator)
+    if name == CPU:
+        return None
+    for vendor in candidates(name, for_torch=True):
+        problem = known_inventory(vendor).problem
+        if problem is None or problem.is_fault:
+            return vendor
+    return None if name == AUTO else vendor
+
+
+def on_first_vendor(vendors: Iterable[Vendor], search: Callable[[Vendor], _Result]) -> _Result:
+    """Search on the first vendor whose hardware is here. The search's own scan tells, so none is added."""
+    absences: dict[Vendor, ValueError] = {}
+    for vendor in vendors:
+        try:
+            if vendor not in absences:
+                return search(vendor)
+        except ValueError as error:
+            problem = known_inventory(vendor).problem
+            if problem is None or problem.kind is not ProblemKind.ABSENT:
+                raise
+            absences[vendor] = error
+    raise absences[vendor]
 
 
 def find_ordinals(vendor: Vendor, request: Request) -> list[int]:
@@ -41,10 +75,43 @@ def reserve(vendor: Vendor, request: Request) -> Reservation:
     return Reservation(granted(acquire(vendor, request)))
 
 
-def list_of(vendor: Vendor) -> list[DeviceInfo]:
-    from .search.listing import describe_devices, survey  # A search need not pay for dataclasses.
+def reserve_devices(
+    num_devices: int = 1,
+    *,
+    accelerator: str = AUTO,
+    min_free: int | str | None = None,
+    allow_busy: bool = False,
+    budget: int | str | None = None,
+    timeout: float | None = 0,
+    model: str | None = None,
+) -> Reservation:
+    """Reserve devices of any vendor for a job, as `reserve_cuda_devices` does.
 
-    return describe_devices(vendor, survey(vendor))
+    "auto" is ANYDEVICE_ACCELERATOR if that is set, else the first vendor that has devices, beginning with
+    the installed torch's. "cpu" reserves nothing, and gives a job no GPU.
+    """
+    request = parse_request(
+        RESERVATION,
+        num_devices,
+        min_free=min_free,
+        allow_busy=allow_busy,
+        timeout=timeout,
+        budget=budget,
+        model=model,
+    )
+    name = parse_name_or_preset(accelerator)
+    if name == CPU:
+        return NoDevices(cpu_variables())
+    return on_first_vendor(candidates(name, for_torch=True), lambda vendor: reserve(vendor, request))
+
+
+def list_devices(accelerator: str | None = None) -> list[DeviceInfo]:
+    """Return the devices of one accelerator or of all, as `list_cuda_devices` does. The CPU is not listed."""
+    from .search.listing import describe_devices  # A search need not pay for dataclasses.
+    from .search.overview import survey_all, survey_named
+
+    surveys = survey_all() if accelerator is None else survey_named(parse_name_or_preset(accelerator))
+    return [device for vendor, plan in surveys.items() for device in describe_devices(vendor, plan)]
 
 
 def release_devices() -> None:
@@ -66,7 +133,7 @@ def find_usable_cuda_devices(
     min_free: int | str | None = None,
     allow_busy: bool = False,
     timeout: float | None = 0,
-    hold: float | None = 600,
+    hold: float | None = DEFAULT_HOLD,
     model: str | None = None,
 ) -> list[int]:
     """Return the CUDA ordinals, ascending, of GPUs that are healthy, free and proven to work.
@@ -126,7 +193,9 @@ def list_cuda_devices() -> list[DeviceInfo]:
     Nothing is claimed. Where the driver tells how a GPU is used, nothing is probed either, so one that
     fails only when it is used looks usable.
     """
-    return list_of(cuda_vendor())
+    from .search.listing import describe_devices, survey
+
+    return describe_devices(cuda_vendor(), survey(cuda_vendor()))
 
 
 def num_cuda_devices() -> int:

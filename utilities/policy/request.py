@@ -14,6 +14,7 @@ from ..vendors.device import Device
 from .models import parse_models
 
 ALL = -1
+DEFAULT_HOLD = 600
 
 
 class TorchFit(Enum):

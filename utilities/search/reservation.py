@@ -71,3 +71,24 @@ class Reservation:
     def release(self) -> None:
         """Free the devices, unless a job or another rank holds them. Calling it again does nothing."""
         holdings.release(self._holding)
+
+
+class NoDevices(Reservation):
+    """What a job on the CPU gets: nothing is claimed, and every GPU is hidden."""
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.devices, self.uuids, self._variables = [], [], variables
+
+    def __repr__(self) -> str:
+        return "<Reservation of no GPU>"
+
+    def environ(self) -> dict[str, str]:
+        return holdings.environment_for_job([], self._variables)
+
+    def popen(self, command: Sequence[str | os.PathLike[str]] | str, **kwargs: Any) -> subprocess.Popen[Any]:
+        given = kwargs.pop("env", None)
+        environment = self.environ() if given is None else {**given, **self._variables}
+        return subprocess.Popen(command, env=environment, **kwargs)
+
+    def release(self) -> None:
+        pass

@@ -30,6 +30,8 @@ from .forks import after_fork, no_fork, opening_descriptors
 
 Message = dict[str, Any]
 
+TORCH_IMPORT_SECONDS = 90  # On top of the driver's deadline: a network file system can be that slow.
+
 _MAIN = os.path.join(os.path.dirname(os.path.abspath(__file__)), "child_main.py")
 _SLICE_SECONDS = 0.25
 _EXIT_SECONDS = 1.0

@@ -50,6 +50,15 @@ def is_wsl() -> bool:
     return sys.platform == "linux" and "microsoft" in os.uname().release.lower()
 
 
+def has_library(name: str) -> bool:
+    """Say whether Linux's loader knows a library, without loading it. Elsewhere it may always be there."""
+    if sys.platform != "linux":
+        return True
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    is_in_path = any(os.path.exists(os.path.join(folder, name)) for folder in folders)
+    return is_in_path or name in read_text("/etc/ld.so.cache")
+
+
 def boot_time() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 

@@ -16,6 +16,8 @@ from .findings import ABSENT, FAULT, Finding
 from .probing import Outcome
 from .torch_state import empty_torch_cache, started_torch
 
+ACCELERATOR_VARIABLE = "ANYDEVICE_ACCELERATOR"  # What "auto" means.
+
 
 class Scan(NamedTuple):
     """What a scan is asked for."""
@@ -54,6 +56,10 @@ class Vendor(ABC):
     @abstractmethod
     def job_environment(self, inventory: Inventory, devices: Sequence[Device]) -> dict[str, str]:
         """Return the variables that give a job these devices in order, inside the inherited mask."""
+
+    def seems_present(self) -> bool:
+        """Say at once, with no child and no library loaded, whether its driver may be here."""
+        return True
 
     def standalone_mask(self, inventory: Inventory, devices: Sequence[Device]) -> str:
         """Return a value of the first mask that is right with no other variable changed."""

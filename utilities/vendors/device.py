@@ -44,6 +44,7 @@ class Device(NamedTuple):
     total: int | None = None
     used: int | None = None  # None where the figure would count the host's cache.
     free: int | None = None
+    estimated: bool = False  # `free` is what one process could have, and says nothing of the others.
     unified: bool = False  # Its memory is the host's.
     load: int | None = None  # Percent.
     display: bool | None = None
@@ -98,6 +99,7 @@ class Problem(NamedTuple):
     text: str  # The cause and the remedy.
     mistyped: bool = False  # Of a mask: it was hardly meant to hide everything.
     starting: bool = False  # It ends by itself, so a caller with time to wait does.
+    hung: bool = False  # It is a missed deadline.
 
     @property
     def is_fault(self) -> bool:

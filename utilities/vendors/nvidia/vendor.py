@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ...system.children import Children
+from ...system.host import has_library
 from ..base import Monitor, Scan, Vendor
 from ..device import Device, Inventory
 from ..findings import Finding
@@ -22,6 +23,10 @@ class Nvidia(Vendor):
     runtime = "CUDA"
     masks = (MASK,)
     probe_worker = scanning.CUDA_WORKER
+
+    def seems_present(self) -> bool:
+        has_module = os.path.exists("/proc/driver/nvidia")
+        return has_module or has_library("libcuda.so.1") or has_library("libnvidia-ml.so.1")
 
     def scan(self, wanted: Scan) -> Inventory:
         return scanning.scan(wanted)

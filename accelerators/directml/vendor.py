@@ -1,0 +1,58 @@
+"""DirectML's adapters for the search. Unlike other generic devices, they have a mask."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ...utilities.vendors.base import ACCELERATOR_VARIABLE
+from ...utilities.vendors.device import Device, Inventory
+from ..vendor.generic import GenericVendor
+from . import dxcore, package
+
+if TYPE_CHECKING:
+    from ..accelerator import Accelerator
+
+_MASK = "DML_VISIBLE_DEVICES"
+
+
+class DirectMLVendor(GenericVendor):
+    masks = (_MASK,)
+
+    def identify(self, accelerator: Accelerator) -> list[dict[str, Any]]:
+        """An adapter's id is its place in the list without a mask."""
+        adapters, count = dxcore.hardware_adapters(), accelerator.auto_device_count()
+        places = _places_in_mask(adapters, count)
+        if places is None:
+            places, adapters = list(range(count)), adapters if len(adapters) == count else ()
+        found: dict[int, dict[str, Any]] = {
+            place: {"name": adapter.name, "integrated": adapter.integrated}
+            for place, adapter in enumerate(adapters)
+        }
+        for ordinal, place in enumerate(places):
+            found.setdefault(place, {})["ordinal"] = ordinal
+        return [{"id": f"DIRECTML-{place}", "number": place, **found[place]} for place in sorted(found)]
+
+    def job_environment(self, inventory: Inventory, devices: Sequence[Device]) -> dict[str, str]:
+        # torch-directml reads only the entries that a comma follows.
+        mask = "".join(f"{device.number}," for device in devices) or "-1,"
+        return {_MASK: mask, ACCELERATOR_VARIABLE: self.name}
+
+    def standalone_mask(self, inventory: Inventory, devices: Sequence[Device]) -> str:
+        return self.job_environment(inventory, devices)[_MASK]
+
+
+def _places_in_mask(adapters: Sequence[dxcore.Adapter], count: int) -> list[int] | None:
+    """Return each ordinal's place, or None if no mask is in force."""
+    entries = os.environ.get(_MASK, "").split(",")[:-1]
+    named = dict.fromkeys(int(entry) for entry in entries if entry.strip().isdecimal())
+    places = [place for place in named if not adapters or place < len(adapters)]
+    if len(places) != count:
+        return None
+    if adapters and count > 1:
+        # The package keeps the mask's order on Windows, and its build for WSL has reversed it.
+        names = [dxcore.clean_name(package.load().module.device_name(index)) for index in range(count)]
+        if names != [adapters[place].name for place in places]:
+            places.reverse()
+    return places
