@@ -1,5 +1,6 @@
 """Run many jobs through `anydevice run` on a simulated machine while killing and stopping them at random.
 
+Some have a terminal under Ctrl-S for stderr, and some are programs that reserve one GPU and then another.
 As root it runs them under three user ids. It exits 1 if a GPU was overbooked, a claim outlived its job,
 or a job that was left alone did not finish.
 """
@@ -7,12 +8,14 @@ or a job that was left alone did not finish.
 import argparse
 import contextlib
 import os
+import pty
 import random
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import termios
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +28,21 @@ from anydevice.utilities.claims.ledger import Ledger
 
 FLEET = {"latency_ms": {"nvml_init": 5, "cu_init_per_gpu": 10, "context": 30}, "gpus": [{}] * 8}
 RUN = "import sys; from anydevice.cli import main; sys.exit(main())"
+# Were all GPUs held by first steps, no queue could help. So at most three of these run at once.
+TWO_STEPS = """
+import ctypes, sys, time
+from anydevice.utilities import reserve_cuda_devices
+first = reserve_cuda_devices(timeout=None)
+time.sleep(0.2)
+second = reserve_cuda_devices(timeout=None)
+cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+assert not cuda.cuInit(0)
+for ordinal in first.devices + second.devices:
+    assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
+time.sleep(0.1)
+"""
 USERS = (61001, 61002, 61003)
-AT_ONCE, STARVED_SECONDS = 12, 180
+AT_ONCE, TWO_STEPS_AT_ONCE, STARVED_SECONDS = 12, 3, 180
 
 
 @dataclass
@@ -35,12 +51,14 @@ class Job:
     budget: int | None  # Percent.
     began: float
     signals: list[tuple[float, int]]
+    in_two_steps: bool
+    is_blocked: bool
     killed: bool = False
 
     def send(self, number):
         self.killed |= number == signal.SIGKILL
         with contextlib.suppress(ProcessLookupError):
-            # A kill spares the probes, as a user's would. Ctrl-Z stops them too.
+            # A kill spares the probes, as a user's would. A stop takes them too.
             (os.kill if number == signal.SIGKILL else os.killpg)(self.process.pid, number)
 
 
@@ -70,8 +88,10 @@ def interpreter_for(users):
     sys.exit("Other users can run no Python 3.10 here. Install the system's python3.")
 
 
-def launch(chance, python, users, env, log):
-    budget = chance.choice([None, None, 19, 30, 45])
+def launch(chance, python, users, env, log, stopped_terminal, running):
+    in_two_steps = chance.random() < 0.1 and sum(job.in_two_steps for job in running) < TWO_STEPS_AT_ONCE
+    is_blocked = chance.random() < 0.1 and not in_two_steps
+    budget = None if in_two_steps else chance.choice([None, None, 19, 30, 45])
     options = ["-n", str(chance.randint(1, 4)), *([f"--budget={budget}%"] if budget else [])]
     job = [python, "job.py", f"--startup={chance.uniform(0, 0.1)}", f"--seconds={chance.uniform(0, 0.3)}"]
     # Early moments catch a job searching or probing, and later ones waiting or running.
@@ -81,16 +101,16 @@ def launch(chance, python, users, env, log):
         pause = chance.choice([0.05, 0.3, 0.3, 4])
         signals = [(now + moment, signal.SIGSTOP), (now + moment + pause, signal.SIGCONT)]
     process = subprocess.Popen(
-        [python, "-c", RUN, "run", *options, "--", *job],
+        [python, "-c", TWO_STEPS] if in_two_steps else [python, "-c", RUN, "run", *options, "--", *job],
         env=env,
         cwd=env["PYTHONPATH"],
         user=chance.choice(users),
         umask=0o077,
         start_new_session=True,
         stdout=subprocess.DEVNULL,
-        stderr=log,
+        stderr=stopped_terminal if is_blocked else log,
     )
-    return Job(process, budget, now, signals)
+    return Job(process, budget, now, signals, in_two_steps, is_blocked)
 
 
 def overbookings(jobs, state):
@@ -108,11 +128,13 @@ def stress(count, chance, folder):
     env, python = stage(folder), interpreter_for(users)
     ledger, jobs, running = Ledger(env["ANYDEVICE_DIR"]), [], []
     outlived, longest = 0, 0.0
+    _, stopped_terminal = pty.openpty()
+    termios.tcflow(stopped_terminal, termios.TCOOFF)
     with open(folder / "log", "a") as log:
         try:
             while (len(jobs) < count or running) and longest < STARVED_SECONDS:
                 if len(jobs) < count and len(running) < AT_ONCE:
-                    jobs.append(launch(chance, python, users, env, log))
+                    jobs.append(launch(chance, python, users, env, log, stopped_terminal, running))
                     running.append(jobs[-1])
                 for job in list(running):
                     longest = max(longest, time.monotonic() - job.began)
@@ -129,7 +151,9 @@ def stress(count, chance, folder):
     failed = [job for job in jobs if job.process.returncode and not job.killed]
     overbooked = overbookings(jobs, env["FLEETSIM_STATE"])
     killed = sum(job.killed for job in jobs)
-    print(f"Simulated driver; {len(jobs)} jobs under {len(users)} user(s), {killed} killed.")
+    print(f"Simulated driver; {len(jobs)} jobs under {len(users)} user(s), {killed} killed,")
+    two_steps, blocked = sum(job.in_two_steps for job in jobs), sum(job.is_blocked for job in jobs)
+    print(f"{two_steps} in two steps, {blocked} with a stopped terminal.")
     print(f"overbooked: {len(overbooked)}, claims that outlived their job: {outlived}, ", end="")
     print(f"starved or failed: {len(failed)}, longest from start to end: {longest:.1f} s")
     if failed:

@@ -20,7 +20,7 @@ def fork_safe_cuda_checks() -> Iterator[None]:
     with ExitStack() as undo:
 
         def patch(torch: Any) -> None:
-            # The last is where references that were taken earlier end up when NVML cannot answer.
+            # The last is where references that were taken earlier end up when torch must ask the driver.
             for owner, name, safe in (
                 (torch.cuda, "is_available", is_cuda_available),
                 (torch.cuda, "device_count", num_cuda_devices),

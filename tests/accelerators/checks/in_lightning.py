@@ -314,7 +314,9 @@ def unified_an_accelerator_written_for_lightning_trains():
     our("Trainer")(accelerator=accelerator, precision="bf16-mixed", max_steps=1, **QUIET).fit(
         model, batches()
     )
-    assert accelerator.calls == ["cpu:0", "setup", "teardown"] and model.seen == {("cpu", torch.bfloat16, True)}
+    assert accelerator.calls == ["cpu:0", "setup", "teardown"] and model.seen == {
+        ("cpu", torch.bfloat16, True)
+    }
 
 
 def unified_lightnings_variables_give_defaults():

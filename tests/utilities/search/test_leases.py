@@ -1,7 +1,7 @@
 import sys
 
 import pytest
-from machine import is_running, until
+from machine import JOB, is_running, needs_cuda_torch, until
 
 TWO = {"gpus": [{}, {}]}
 HOLD = "say(attempt(find_usable_cuda_devices, {}))\npause()"
@@ -227,3 +227,94 @@ def test_without_a_ledger_threads_still_take_turns(machine):
             threading.Thread(target=lambda: say(find_usable_cuda_devices())).start()
     """)
     assert result.said == [[0, 1]] * 2 and not box.collisions()
+
+
+def test_a_thread_is_not_given_the_gpu_that_another_trains_on_after_its_lease(machine):
+    result = machine(TWO).python(f"""{START_CUDA}
+        import threading
+        say(devices := find_usable_cuda_devices(1, hold=0.01))
+        compute_on(devices[0], gib=1)
+        time.sleep(0.1)
+        def search():
+            say([find_usable_cuda_devices(1), attempt(find_usable_cuda_devices, 2)])
+        other = threading.Thread(target=search)
+        other.start(), other.join()
+    """)
+    first, (second, error) = result.said
+    assert (first, second) == ([0], [1]) and "another thread of this process" in error
+
+
+def test_a_gpu_that_a_stranger_has_filled_is_not_the_callers_to_take_again(machine):
+    box = machine(TWO)
+    notebook = box.start(f"""{START_CUDA}
+        compute_on(find_usable_cuda_devices(1)[0], gib=1)
+        say("started")
+        pause()
+        say([find_usable_cuda_devices(1), find_usable_cuda_devices(1, min_free="60G")])
+    """)
+    notebook.hear()
+    box.spawn(sys.executable, JOB, "--gib=70", "--seconds=100", CUDA_VISIBLE_DEVICES="0").stdout.readline()
+    notebook.resume()
+    assert notebook.hear() == [[0], [1]]
+
+
+def test_pythons_own_helpers_are_no_jobs_and_a_real_child_is_named(machine):
+    result = machine(TWO).python("""
+        import multiprocessing
+        find_usable_cuda_devices(2)
+        lock = multiprocessing.get_context("spawn").Lock()
+        say(find_usable_cuda_devices(2))
+        say(subprocess.Popen(["sleep", "100"], **QUIET).pid)
+        say(attempt(find_usable_cuda_devices, 2))
+    """)
+    again, child, error = result.said
+    assert again == [0, 1] and f"whose child sleep (pid {child}) is taken for its job" in error
+
+
+def test_a_rank_that_searches_in_a_loop_keeps_one_record_and_a_slow_rank_still_agrees(machine):
+    box = machine({"gpus": [{}] * 4}, TORCHELASTIC_RUN_ID="none", MASTER_PORT="1")
+    script = f"""{START_CUDA}
+        answers, open_files = [], set()
+        for _ in range(6):
+            answers.append(find_usable_cuda_devices(2))
+            compute_on(answers[-1][int(os.environ["LOCAL_RANK"])], gib=1)
+            open_files.add(len(os.listdir("/proc/self/fd")))
+        say([answers, len(open_files)])
+        pause()
+    """
+    assert [box.start(script, LOCAL_RANK=rank).hear() for rank in "01"] == [[[[0, 1]] * 6, 1]] * 2
+    assert len(list(box.ledger.iterdir())) == 1
+
+
+def test_a_slow_rank_learns_an_answer_whose_lease_has_expired(machine):
+    box = machine({"gpus": [{}] * 4}, TORCHELASTIC_RUN_ID="none", MASTER_PORT="1")
+    script = "say([find_usable_cuda_devices(2, hold=0), find_usable_cuda_devices(1, hold=0)])\npause()"
+    first = box.start(script, LOCAL_RANK="0").hear()
+    box.change({"gpus": [{"used_mib": 500}, {}, {}, {}]})  # By itself, the other rank would now avoid GPU 0.
+    assert box.start(script, LOCAL_RANK="1").hear() == first == [[0, 1], [0]]
+
+
+def test_the_orphans_of_a_killed_torchrun_are_no_ranks_of_the_next_on_its_port(machine):
+    box = machine(TWO, TORCHELASTIC_RUN_ID="none", MASTER_PORT="29500")
+    answers = [
+        box.start(
+            HOLD.format(1), LOCAL_RANK=rank, TORCHELASTIC_ERROR_FILE=f"/{run}/attempt_0/{rank}/error.json"
+        ).hear()
+        for run, rank in (("killed", "0"), ("next", "1"))
+    ]
+    assert answers == [[0], [1]]
+
+
+@needs_cuda_torch
+def test_releasing_empties_torchs_cache_so_that_an_idle_worker_blocks_nobody(machine):
+    box = machine({"gpus": [{}]}, cudart=True)
+    box.start("""
+        import torch
+        with reserve_cuda_devices():
+            cycle = [torch.empty(2**31, dtype=torch.uint8, device="cuda")]
+            cycle.append(cycle)
+            del cycle
+        say("idle")
+        pause()
+    """).hear()
+    assert box.ask("reserve_cuda_devices().devices") == [0]

@@ -1,0 +1,256 @@
+"""Random lives of a machine, played on the pure policy. The checks use nothing of the policy's own."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from anydevice.utilities.claims.record import LEASE, RESERVATION, TICKET, Record
+from anydevice.utilities.policy.caller import Caller
+from anydevice.utilities.policy.plan import make_plan
+from anydevice.utilities.policy.queue import ahead_of, leaders_of
+from anydevice.utilities.policy.request import Request
+from anydevice.utilities.units import Size
+from anydevice.utilities.vendors.device import Device, Inventory
+
+CARD = 100
+TEN_MINUTES = 600
+wishes = st.builds(
+    lambda size, how: Request(size=size, timeout=1, **how),
+    st.integers(1, 4),
+    st.sampled_from(
+        [{"kind": RESERVATION}] * 3
+        + [{"kind": RESERVATION, "budget": Size(share)} for share in (30, 60)]
+        + [{"kind": LEASE, "hold": hold} for hold in (TEN_MINUTES, 10_000)]
+    ),
+)
+picks = st.integers(0, 99)
+
+
+@dataclass
+class Process:
+    pid: int
+    visible: list
+    ancestors: set
+    claims: list = field(default_factory=list)
+    request: Request = None
+    identity: Record = None
+    ticket: Record = None
+    is_stopped: bool = False
+
+
+def is_plain(waiter):
+    return not (waiter.ancestors or waiter.request.budget or waiter.claims)
+
+
+class Server(RuleBasedStateMachine):
+    @initialize(size=st.integers(2, 5))
+    def boot(self, size):
+        self.ids, self.processes, self.numbers, self.now = list("abcde"[:size]), [], count(1), 0.0
+
+    # What happens
+
+    @rule(request=wishes)
+    def arrive(self, request):
+        self.start(request, self.ids, set())
+
+    @precondition(lambda self: self.claims())
+    @rule(pick=picks, request=wishes, is_masked=st.booleans())
+    def start_under_a_claim(self, pick, request, is_masked):
+        parent = self.claims()[pick % len(self.claims())]
+        visible = parent.gpus if is_masked else self.holder_of(parent).visible
+        self.start(request, visible, {*parent.parents, parent.token})
+
+    @precondition(lambda self: self.running())
+    @rule(pick=picks, request=wishes)
+    def ask_for_more(self, pick, request):
+        self.ask(self.running()[pick % len(self.running())], request._replace(kind=RESERVATION))
+
+    @precondition(lambda self: self.processes)
+    @rule(pick=picks)
+    def die(self, pick):
+        del self.processes[pick % len(self.processes)]
+        self.settle()
+
+    @precondition(lambda self: self.waiters())
+    @rule(pick=picks)
+    def stop_or_resume(self, pick):
+        waiter = self.waiters()[pick % len(self.waiters())]
+        waiter.is_stopped = not waiter.is_stopped
+        self.settle()
+
+    @rule()
+    def let_time_pass(self):
+        self.now += 400
+        self.settle()
+
+    # What must hold
+
+    @invariant()
+    def no_device_is_granted_twice(self):
+        for device_id in self.ids:
+            here = [claim for claim in self.claims() if device_id in claim.gpus]
+            nested = {claim.token for claim in here}
+            outermost = [claim for claim in here if nested.isdisjoint(claim.parents)]
+            if not any(claim.parents for claim in outermost):  # A dead parent's children keep what they had.
+                assert sum(claim.budgets.get(device_id, CARD) for claim in outermost) <= CARD
+
+    @invariant()
+    def idle_devices_wait_only_for_a_waiter_that_will_be_served(self):
+        for waiter in self.waiters():
+            if not waiter.is_stopped and len(self.idle(waiter)) >= waiter.request.size:
+                assert any(self.may_be_served(other, waiter) for other in self.earlier(waiter))
+
+    @invariant()
+    def a_waiter_with_a_prospect_does_not_give_way(self):
+        for waiter in self.waiters():
+            if is_plain(waiter) and not waiter.is_stopped and self.has_prospect(waiter, waiter):
+                assert not waiter.ticket.stuck
+
+    def check_fairness(self, process, ids):
+        """Whoever takes an idle device leaves enough for each earlier waiter that has a prospect.
+
+        A waiter that had none is passed until it has looked again, and so are those that sleep behind it.
+        """
+        taken = set(ids) & set(self.idle(process))
+        giving_way = [waiter.request.size for waiter in self.earlier(process) if waiter.ticket.stuck]
+        for waiter in filter(is_plain, self.earlier(process)):
+            if (
+                taken
+                and self.has_prospect(waiter, process)
+                and waiter.request.size < min(giving_way, default=9)
+            ):
+                assert len(set(self.idle(waiter)) - taken) >= waiter.request.size
+
+    def teardown(self):
+        """Nothing deadlocks: once all who run have ended, nobody waits for what is idle."""
+        for waiter in self.waiters():
+            waiter.is_stopped = False
+        self.settle()
+        while self.running():
+            self.processes = self.waiters()
+            self.settle()
+        assert all(len(self.idle(waiter)) < waiter.request.size for waiter in self.waiters())
+
+    # The manual's rules, in the model's own terms
+
+    def will_end(self, claim, caller):
+        holder = self.holder_of(claim)
+        below = [each for each in (caller, *self.waiters()) if claim.token in each.ancestors]
+        if holder.request or holder is caller or below:
+            return False
+        if claim.kind == LEASE:
+            return claim.expires - self.now <= TEN_MINUTES
+        return self.now - claim.created <= TEN_MINUTES  # Nothing ever computes in this model.
+
+    def has_prospect(self, waiter, caller):
+        coming = [
+            device_id
+            for device_id in waiter.visible
+            if all(self.will_end(claim, caller) for claim in self.claims() if device_id in claim.gpus)
+        ]
+        return len(coming) >= waiter.request.size
+
+    def may_be_served(self, waiter, caller):
+        """Holding someone back takes at least a claim that can end without them, and a device to keep."""
+        can_end = [claim for claim in self.claims() if not self.holder_of(claim).request]
+        return (
+            not waiter.ticket.stuck and bool(can_end) and bool(set(waiter.visible) & set(self.idle(caller)))
+        )
+
+    # The machine
+
+    def claims(self):
+        return [claim for process in self.processes for claim in process.claims if claim.blocks(self.now)]
+
+    def holder_of(self, claim):
+        return next(process for process in self.processes if claim in process.claims)
+
+    def waiters(self):
+        return [process for process in self.processes if process.request]
+
+    def running(self):
+        return [process for process in self.processes if not process.request]
+
+    def earlier(self, process):
+        awake = [waiter for waiter in self.waiters() if not waiter.is_stopped]
+        return [waiter for waiter in awake if waiter.identity.created < process.identity.created]
+
+    def idle(self, process):
+        return [each for each in process.visible if not any(each in claim.gpus for claim in self.claims())]
+
+    def start(self, request, visible, ancestors):
+        self.processes.append(Process(next(self.numbers), visible, ancestors))
+        self.ask(self.processes[-1], request)
+
+    def ask(self, process, request):
+        self.now += 1
+        process.request = request._replace(size=min(request.size, len(process.visible)))
+        process.identity = Record(TICKET, pid=process.pid, created=self.now, token=f"t{next(self.numbers)}")
+        self.take_turn(process)
+        self.settle()
+
+    def settle(self):
+        """Let the waiters look until nothing changes. The latest looks first, which is the least fair."""
+        for _ in range(50):
+            before = self.records()
+            for waiter in sorted(self.waiters(), key=lambda waiter: -waiter.identity.created):
+                if not waiter.is_stopped:
+                    self.take_turn(waiter)
+            if self.records() == before:
+                return
+        raise AssertionError("the waiters never come to rest")
+
+    def records(self):
+        tickets = [
+            waiter.ticket._replace(uid=0, touched=self.now - 9 if waiter.is_stopped else self.now)
+            for waiter in self.waiters()
+            if waiter.ticket
+        ]
+        return [*self.claims(), *tickets]
+
+    def take_turn(self, process):
+        request, records = process.request, self.records()
+        parents = sorted(process.ancestors & {claim.token for claim in self.claims()})
+        identity = process.identity._replace(parents=parents)
+        own = [claim for claim in process.claims if claim.blocks(self.now)]
+        reserved = {
+            each for claim in own if claim.kind == RESERVATION and not request.budget for each in claim.gpus
+        }
+        caller = Caller(
+            self.now,
+            process.pid,
+            ancestors=process.ancestors,
+            holds={each.token for each in own},
+            reserved=reserved,
+        )
+        devices = [
+            Device(each, measured=True, total=CARD, used=0, free=CARD, ordinal=ordinal, permitted=True)
+            for ordinal, each in enumerate(process.visible)
+        ]
+        plan = make_plan(request, Inventory(devices), records, caller, ahead_of(identity, records, self.now))
+        ticket = plan.ticket(identity)
+        is_following = bool(leaders_of(ticket, plan.ahead))
+        chosen = [] if is_following and process.ticket else [device.id for device in plan.choose()]
+        if not chosen:
+            process.ticket = ticket._replace(stuck=not is_following and plan.is_stuck(ticket))
+            return
+        self.check_fairness(process, chosen)
+        self.now += 0.001
+        budgets = dict.fromkeys(chosen, request.budget.bytes) if request.budget else {}
+        expires = self.now + request.hold if request.kind == LEASE else None
+        fields = {
+            "gpus": chosen,
+            "created": self.now,
+            "expires": expires,
+            "budgets": budgets,
+            "shared": bool(budgets),
+        }
+        process.claims.append(identity._replace(kind=request.kind, granted=True, **fields))
+        process.request = process.ticket = None
+
+
+TestQueue = Server.TestCase
+TestQueue.settings = settings(max_examples=150, stateful_step_count=25, phases=[Phase.generate])

@@ -1,0 +1,24 @@
+"""What import-linter cannot see: who tests the platform, and who names a vendor."""
+
+import re
+
+import pytest
+from machine import ROOT
+
+SEARCH = ROOT / "utilities"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed_in"),
+    [
+        (r"sys\.platform|os\.name\b|/proc\b|\bfcntl\b|\bmsvcrt\b|\.descriptors\b", {"system"}),
+        (r"(?i:nvidia|rocm|\bamd\b|\bintel\b(?! MPI)|nvml(?!_index))|\bMIG\b", {"vendors"}),
+    ],
+)
+def test_only_its_seam_knows(pattern, allowed_in):
+    knowing = {
+        path.relative_to(SEARCH).parts[0]
+        for path in SEARCH.rglob("*.py")
+        if re.search(pattern, path.read_text())
+    }
+    assert knowing == allowed_in
