@@ -52,7 +52,7 @@ class _HostPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not _names_its_device(value):
             return NotImplemented
-        contents = self._on_host(value.detach())
+        contents = self._on_host(value)
         if issubclass(type(value), torch.nn.Parameter):
             stand_in: torch.Tensor = torch.nn.Parameter(contents, value.requires_grad)
         else:
@@ -63,8 +63,11 @@ class _HostPickler(pickle.Pickler):
 
     def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return one copy for all aliases, such as the entries of a tied weight in a state dict."""
+        # The real torch-directml gives no view's offset, so two equal rows of a tensor would pass for one.
+        is_view = torch_internals.is_view(tensor)
+        tensor = tensor.detach()
         contents = tensor.cpu()
-        if tensor.is_inference() or type(tensor) is not torch.Tensor:
+        if is_view or tensor.is_inference() or type(tensor) is not torch.Tensor:
             return contents
         alike = self._copies[tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()]
         for earlier, its_contents in alike:

@@ -16,6 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Private members that are reached through an instance, here or in the portable scaler that overrides them.
 MEMBERS = (
     "Tensor._backward_hooks",
+    "Tensor._is_view",
     "Tensor._post_accumulate_grad_hooks",
     "Tensor._values",
     "Tensor._version",
@@ -55,6 +56,10 @@ def ignoring_tensor_subclasses() -> AbstractContextManager[Any]:
 
 def has_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def share_a_version(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -97,11 +97,20 @@ class _Transfer:
 
     def _optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
+            # Loading a checkpoint also restores the choice that was made for another device.
+            if group.get("fused") and not self._can_fuse():
+                self._undo.callback(group.update, fused=group["fused"])
+                group["fused"] = False
             counts_on_device = group.get("fused") or group.get("capturable")
             for state in filter(None, map(optimizer.state.get, group["params"])):
+                self._undo.callback(state.update, dict(state))
+                if torch.is_tensor(state.get("step")) and not counts_on_device:
+                    state["step"] = state["step"].cpu()
                 movable = {name: item for name, item in state.items() if name != "step" or counts_on_device}
-                self._undo.callback(state.update, movable)
                 state.update(map_nested(movable, (torch.Tensor,), self._tensor))
+
+    def _can_fuse(self) -> bool:
+        return self._accelerator.properties(self._device).supports_fused_optimizer is not False
 
 
 def _way_back(tensor: torch.Tensor, is_exact: bool) -> Callable[[torch.Tensor], torch.Tensor]:

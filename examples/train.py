@@ -1,28 +1,33 @@
 """Train a character model on the documentation that ships with Python, on any accelerator.
 
-    python examples/train.py --accelerator auto --devices 1
-    torchrun --nproc-per-node 2 examples/train.py
+    python examples/train.py --accelerator auto --checkpoint run.pt
+    torchrun --nproc-per-node 2 examples/train.py        # or srun, or mpirun
 
-With more than one device, it starts a process for each and trains with DistributedDataParallel.
+A run that was saved on one kind of device goes on from there on any other.
 """
 
 import argparse
 import math
-import os
+import subprocess
 import sys
-import tempfile
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import torch
-import torch.distributed as dist
 from rich.console import Console
 from rich.progress import track
-from torch import nn
 
-from anydevice.accelerators import Accelerator, get_accelerator
+import anydevice
 
-CONTEXT, SYMBOLS, BATCH = 12, 128, 256
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # Nothing here needs it.
+    import torch
+    import torch.distributed as dist
+    from torch import nn
+
+CONTEXT, SYMBOLS, WIDTH, BATCH = 12, 128, 32, 256
+STEPS_BETWEEN_SAVES = 250
+PRECISIONS = {"fastest": "fastest", "float32": torch.float32}
 
 
 def load_text() -> tuple[torch.Tensor, torch.Tensor]:
@@ -36,60 +41,59 @@ def load_text() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def build_model() -> nn.Module:
-    return nn.Sequential(
-        nn.Embedding(SYMBOLS, 16),
-        nn.Flatten(),
-        nn.Linear(CONTEXT * 16, 256),
-        nn.GELU(),
-        nn.Linear(256, SYMBOLS),
-    )
+    embedding, output = nn.Embedding(SYMBOLS, WIDTH), nn.Linear(WIDTH, SYMBOLS)
+    nn.init.normal_(embedding.weight, std=0.3)
+    output.weight = embedding.weight  # Tied, as in most language models.
+    hidden = nn.Linear(CONTEXT * WIDTH, 192), nn.GELU(), nn.Linear(192, WIDTH)
+    return nn.Sequential(embedding, nn.Flatten(), *hidden, output)
 
 
 def loss_on(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(model(windows[:, :-1]).float(), windows[:, -1])
 
 
-def train(accelerator: Accelerator, device: torch.device, steps: int) -> None:
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    print(
-        f"rank {rank}: {accelerator.name()} on {device} ({accelerator.properties(device).name})\n",
-        end="",
-        flush=True,
-    )
-    accelerator.manual_seed(0)
+def train(acc: anydevice.Accelerator, options: argparse.Namespace) -> None:
+    acc.manual_seed(0)
     training, held_out = load_text()
-    model = build_model().to(device)
-    parallel = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    precision = PRECISIONS[options.precision]
+    model = acc.to(build_model())
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    scaler = accelerator.grad_scaler()
-    order = torch.Generator().manual_seed(rank)
-    for _ in track(range(steps), "training", console=Console(stderr=True), disable=rank > 0):
-        windows = training[torch.randint(len(training), (BATCH,), generator=order)].to(device)
-        with accelerator.autocast():
-            loss = loss_on(parallel, windows)
+    scaler = acc.grad_scaler(precision)
+    parts = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    done = 0
+    if options.checkpoint and options.checkpoint.exists():
+        saved = torch.load(options.checkpoint, weights_only=True)
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        done = saved["steps"]
+
+    parallel = acc.distribute(model)
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    where = f"{acc.name()} on {acc.device()} ({acc.properties().name})"
+    print(f"rank {rank}: {where}, from step {done}\n", end="", flush=True)
+    steps = range(done + 1, options.steps + 1)
+    for step in track(steps, "training", console=Console(stderr=True), disable=rank > 0):
+        # Each step has its own batch, whichever run reaches it and however many ranks share it.
+        chosen = torch.randint(len(training), (BATCH,), generator=torch.Generator().manual_seed(step))
+        with acc.autocast(precision):
+            loss = loss_on(parallel, acc.to(training[chosen[rank::ranks]]))
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
+        if options.checkpoint and rank == 0 and (step % STEPS_BETWEEN_SAVES == 0 or step == options.steps):
+            states = {name: part.state_dict() for name, part in parts.items()}
+            acc.save({**states, "steps": step}, options.checkpoint)
     if rank == 0:
-        with accelerator.inference_mode():
-            score = loss_on(model, held_out.contiguous().to(device)).item() / math.log(2)
+        with acc.inference_mode():
+            score = loss_on(model, acc.to(held_out.contiguous())).item() / math.log(2)
         print(f"held-out loss: {score:.3f} bits per character")
 
 
-def run_rank(rank: int, name: str, indices: list[int] | None, steps: int, meeting: str | None) -> None:
-    """Train on one device: `indices[rank]` or, under torchrun, the one that belongs to this rank."""
-    accelerator = get_accelerator(name)
-    device = accelerator.local_device() if indices is None else accelerator.device(indices[rank])
-    accelerator.setup_device(device)
-    if indices is None:
-        dist.init_process_group(accelerator.distributed_backend)
-    elif meeting:
-        dist.init_process_group(accelerator.distributed_backend, meeting, world_size=len(indices), rank=rank)
-    train(accelerator, device, steps)
-    if indices is None or meeting:
-        dist.destroy_process_group()
-    accelerator.teardown()
+def start_ranks(count: int) -> int:
+    """Run this script again on several devices, and return its exit status."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return subprocess.call([*torchrun, f"--nproc-per-node={count}", "--", *sys.argv, "--devices=1"])
 
 
 def main() -> None:
@@ -97,27 +101,23 @@ def main() -> None:
     parser.add_argument(
         "--accelerator", default="auto", help="auto, cuda, xpu, mps, directml, cpu, or one device: cuda:1"
     )
-    parser.add_argument("--devices", type=int, default=1, help="how many, or -1 for all that are usable")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument(
+        "--devices", type=int, default=1, help="ranks to start without a launcher; -1: one per usable device"
+    )
+    parser.add_argument("--steps", type=int, default=1000, help="in all, with those in the checkpoint")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fastest")
+    parser.add_argument("--checkpoint", type=Path, help="the file to save in, and to resume from")
     options = parser.parse_args()
+    torch.set_float32_matmul_precision("high")
     try:
-        accelerator = get_accelerator(options.accelerator)
-        if "LOCAL_RANK" in os.environ:
-            indices = None
-        elif ":" in options.accelerator:
-            indices = [accelerator.device().index or 0]
-        else:
-            indices = accelerator.find_usable_devices(options.devices)
+        acc = anydevice.get_accelerator(options.accelerator)
+        if options.devices != 1:
+            count = len(acc.find_usable_devices(options.devices, hold=0))
+            sys.exit(start_ranks(count) if count else "There is no device to train on. See `anydevice list`.")
+        acc.select_device()
     except (ValueError, RuntimeError) as error:
         sys.exit(str(error))
-    if indices == []:
-        sys.exit("There is no device to train on. Give --devices 1, or see `anydevice list`.")
-    if indices is None or len(indices) == 1:
-        run_rank(0, options.accelerator, indices, options.steps, None)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = options.accelerator, indices, options.steps, Path(folder, "meeting").as_uri()
-        torch.multiprocessing.spawn(run_rank, arguments, nprocs=len(indices))
+    train(acc, options)
 
 
 if __name__ == "__main__":

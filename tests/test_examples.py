@@ -1,10 +1,13 @@
 import re
 import sys
 
+import child_checks
+import hostdevice
 import pytest
-from machine import ROOT, free_port
+from machine import ROOT
 
 TRAIN = ROOT / "examples/train.py"
+CHECKS = ROOT / "tests/accelerators/checks/example.py"
 
 
 def score(result):
@@ -13,15 +16,17 @@ def score(result):
     return float(bits)
 
 
-@pytest.mark.parametrize("launcher", ["itself", "torchrun"])
-def test_the_example_learns_on_two_processes(machine, launcher):
-    command = [TRAIN, "--devices=2"]
-    if launcher == "torchrun":
-        port = free_port()
-        command = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}", TRAIN]
-    result = machine("no-driver").run(sys.executable, *command, "--steps=60", OMP_NUM_THREADS="1")
+@pytest.mark.parametrize("call", [(name,) for name in child_checks.names(CHECKS)], ids=lambda call: call[0])
+def test_on_the_cpu_and_the_stand_in(compiler, request, call):
+    child_checks.verify(request, CHECKS, hostdevice.environment)
+
+
+def test_two_ranks_under_torchrun_learn_what_one_process_does_without_a_warning(machine):
+    box, command = machine("no-driver", OMP_NUM_THREADS="1"), [sys.executable, TRAIN, "--steps=60"]
+    alone, together = box.run(*command, "--accelerator=auto", "--devices=1"), box.run(*command, "--devices=2")
     # The frequencies of the characters alone give about 4.6 bits.
-    assert score(result) < 4 and "rank 1: cpu" in result.stdout
+    assert 4 > score(alone) == pytest.approx(score(together), abs=0.02)
+    assert "rank 1: cpu" in together.stdout and "warn" not in alone.stderr.lower()
 
 
 def test_the_example_explains_a_missing_accelerator(machine):

@@ -11,20 +11,28 @@ from .. import torch_internals
 
 
 class GradScaler(torch.amp.GradScaler):
-    """torch's scaler, which also resumes a run that was saved where no scaling was needed."""
+    """torch's scaler, which also resumes a run that was saved on another kind of device."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict != {}:  # What a scaler that is off saves.
             super().load_state_dict(state_dict)
 
+    def step(self, optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> float | None:
+        if self._may_leave_scaling_to(optimizer):
+            return super().step(optimizer, *arguments, **options)
+        with torch_internals.treating_as_unfused(optimizer):
+            return super().step(optimizer, *arguments, **options)
+
+    def _may_leave_scaling_to(self, optimizer: torch.optim.Optimizer) -> bool:
+        """One that was built fused still offers to unscale, though a checkpoint has turned fusing off."""
+        return all(group.get("fused", True) for group in optimizer.param_groups)
+
 
 class PortableGradScaler(GradScaler):
     """Keeps the scale on the CPU, and asks no more of the device than a product and a sum."""
 
-    def step(self, optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> float | None:
-        # torch leaves unscaling and skipping to a fused optimizer, and MPS's did neither before torch 2.13.
-        with torch_internals.treating_as_unfused(optimizer):
-            return super().step(optimizer, *arguments, **options)
+    def _may_leave_scaling_to(self, optimizer: torch.optim.Optimizer) -> bool:
+        return False  # Before torch 2.13, MPS's fused kernels neither unscale nor skip an overflowed step.
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         super()._lazy_init_scale_growth_tracker(torch.device("cpu"))

@@ -24,3 +24,20 @@ def test_both_packages_import_and_count_without_fcntl(machine, tmp_path):
     lab = machine({"gpus": [{}, {}]}, PYTHONPATH=str(tmp_path))
     said = lab.python(f"say(attempt(__import__, 'fcntl'))\n{ASK_EVERY_BACKEND}").said
     assert said[0].startswith("ModuleNotFoundError") and said[1] == [COUNTS, True]
+
+
+def test_the_front_door_lists_its_names_and_loads_none_until_asked(machine):
+    said = (
+        machine("no-driver")
+        .python("""
+        import anydevice
+        say("anydevice.accelerators" in sys.modules)
+        from importlib.metadata import version
+        from anydevice import accelerators
+        say([name for each in (anydevice, accelerators) for name in each.__all__ if name not in dir(each)])
+        say([n for n in accelerators.__all__ if getattr(anydevice, n) is not getattr(accelerators, n)])
+        say([anydevice.__version__ == version("anydevice"), "torch" in sys.modules])
+    """)
+        .said
+    )
+    assert said == [False, [], [], [True, False]]

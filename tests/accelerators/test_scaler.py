@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from anydevice.accelerators.amp.scaler import PortableGradScaler
+from anydevice.accelerators.amp.scaler import GradScaler, PortableGradScaler
 
 pytestmark = pytest.mark.every_torch
 
@@ -34,3 +34,28 @@ def test_float16_parameters_are_refused_with_advice():
     scaler.scale(weight.sum()).backward()
     with pytest.raises(ValueError, match="parameters in float32"):
         scaler.unscale_(torch.optim.SGD([weight]))
+
+
+def test_a_fused_kernel_is_not_trusted_to_unscale_or_skip():
+    class Careless(torch.optim.SGD):
+        def step(self):
+            vars(self).update(grad_scale=None, found_inf=None)  # As MPS's kernels did before torch 2.13.
+            return super().step()
+
+    weight, scaler = torch.nn.Parameter(torch.ones(1)), PortableGradScaler("cpu")
+    optimizer = Careless([weight], lr=0.5, fused=True)
+    for factor in (math.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert weight.item() == 0.5 and optimizer._step_supports_amp_scaling
+
+
+def test_a_fused_optimizer_resumes_from_one_that_was_not():
+    weight, scaler = torch.nn.Parameter(torch.ones(1)), GradScaler("cpu")
+    optimizer = torch.optim.SGD([weight], fused=True)
+    optimizer.load_state_dict(torch.optim.SGD([weight], lr=0.5).state_dict())
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert weight.item() == 0.5

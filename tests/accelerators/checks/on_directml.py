@@ -176,3 +176,48 @@ def check_a_count_that_raises_is_explained():
     sys.modules["torch_directml"] = types.SimpleNamespace(device_count=failing)
     assert "no factory" in DirectMLAccelerator.unavailable_reason()
     assert DirectMLAccelerator.auto_device_count() == 0
+
+
+def check_a_backward_before_the_import_is_explained_and_survived():
+    torch.ones(1, requires_grad=True).sum().backward()
+    accelerator = directml()
+    with pytest.warns(UserWarning, match=r"backward\(\) ran before torch-directml"):
+        model = accelerator.to(torch.nn.Linear(3, 1))
+    model(accelerator.to(torch.ones(3))).sum().backward()
+    assert model.weight.grad.cpu().tolist() == [[1, 1, 1]]
+
+
+def check_compile_returns_the_model_with_one_warning():
+    accelerator, model = directml(), torch.nn.Linear(1, 1)
+    with pytest.warns(UserWarning, match="uncompiled on directml") as seen:
+        assert accelerator.compile(model) is accelerator.compile(model, backend="eager") is model
+    assert len(seen) == 1
+
+
+def check_several_ranks_are_refused_and_a_model_left_behind_too():
+    accelerator, model = directml(RANK="1", LOCAL_RANK="1", WORLD_SIZE="2"), torch.nn.Linear(1, 1)
+    assert accelerator.select_device().index == 1
+    with pytest.raises(ValueError, match="Move it first"):
+        accelerator.distribute(model)
+    with pytest.raises(RuntimeError, match=r"gloo cannot exchange directml tensors.*Start one process"):
+        accelerator.distribute(accelerator.to(model))
+
+
+def check_one_index_for_several_ranks_warns_but_each_ranks_own_does_not():
+    directml(RANK="1", LOCAL_RANK="1", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    with pytest.warns(UserWarning, match="Local rank 1 was told to use directml:0") as seen:
+        assert [get_accelerator(f"dml:{index}").select_device().index for index in (1, 0)] == [1, 0]
+    assert len(seen) == 1
+
+
+def check_threads_that_share_an_instance_keep_the_device_that_each_selected():
+    accelerator, seen = directml(Adapter("Small", GIB), Adapter("Large", 4 * GIB)), []
+    assert accelerator.select_device().index == 0
+
+    def trial():
+        seen.extend([accelerator.select_device(min_free="2G").index, accelerator.device().index])
+
+    thread = threading.Thread(target=trial)
+    thread.start()
+    thread.join()
+    assert (seen, accelerator.to(torch.ones(1)).device.index) == ([1, 1], 0)
