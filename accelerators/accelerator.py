@@ -91,9 +91,8 @@ class Accelerator(ABC):
     @classmethod
     def unavailable_reason(cls) -> str | None:
         """Return None if the backend can run here, else the cause and the remedy, perhaps as a `Problem`."""
-        if cls.is_available() if overrides(cls, "is_available") else cls.auto_device_count():
-            return None
-        return f"{cls.__name__} finds no device. Check the driver and any visibility mask."
+        is_here = cls.is_available() if overrides(cls, "is_available") else cls.auto_device_count() > 0
+        return None if is_here else f"{cls.__name__} finds no device. Check the driver and the mask."
 
     @classmethod
     @abstractmethod

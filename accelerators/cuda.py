@@ -17,6 +17,7 @@ from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties, Problem
 from .lazy_torch import torch
 from .native import NativeAccelerator
+from .search import find_on_cuda
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -54,7 +55,7 @@ class CUDAAccelerator(NativeAccelerator):
         return num_cuda_devices()
 
     def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
-        return find_usable_cuda_devices(num_devices, **options)
+        return find_on_cuda(num_devices, options)
 
     def setup_device(self, device: torch.device) -> None:
         super().setup_device(device)

@@ -11,6 +11,7 @@ class SearchOptions(TypedDict, total=False):
     allow_busy: bool
     timeout: float | None
     hold: float | None
+    model: str | None
 
 
 def check_options(receiver: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -12,6 +12,7 @@ from .lazy_torch import torch
 from .local_rank import searched_index
 from .once import warn_once
 from .options import SearchOptions, check_options
+from .search import find_on_cuda
 
 if TYPE_CHECKING:
     from .accelerator import Accelerator
@@ -31,6 +32,8 @@ def select_device(accelerator: Accelerator, options: SearchOptions) -> torch.dev
 
 def _choose(accelerator: Accelerator, options: SearchOptions) -> int:
     def find(count: int) -> list[int]:
+        if accelerator.device_type == "cuda":
+            return find_on_cuda(count, options, keeps_own=True)
         return accelerator.find_usable_devices(count, **options)
 
     if accelerator.device_type == "cpu":  # Any number of ranks may share it.

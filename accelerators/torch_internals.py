@@ -129,15 +129,15 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 
 def dynamo_runs_here() -> bool:
-    import torch._dynamo
+    import torch._dynamo.eval_frame
 
-    return bool(torch._dynamo.is_dynamo_supported())
+    return bool(torch._dynamo.eval_frame.is_dynamo_supported())
 
 
 def inductor_runs_here() -> bool:
-    import torch._dynamo
+    import torch._dynamo.eval_frame
 
-    return bool(torch._dynamo.is_inductor_supported())
+    return bool(torch._dynamo.eval_frame.is_inductor_supported())
 
 
 def inductor_knows(plugin_type: str) -> bool:

@@ -1,5 +1,7 @@
 """Time the calls that a training loop makes on every step, beside the torch calls that they wrap."""
 
+import contextlib
+import functools
 import subprocess
 import sys
 import timeit
@@ -37,9 +39,36 @@ def measure():
         ("with cuda.autocast(): pass", "with torch.autocast('cuda', dtype=torch.bfloat16): pass"),
         ("cpu.synchronize()", "torch.cpu.synchronize()"),
         ("cpu.device()", "torch.device('cpu')"),
-        ("with cpu.autocast(): pass", "with torch.autocast('cpu', dtype=torch.bfloat16): pass"),
+        ("with cpu.autocast(torch.bfloat16): pass", "with torch.autocast('cpu', dtype=torch.bfloat16): pass"),
     ):
         compare(f"{ours} - torch's", ours, theirs, names, 1)
+    compare_precisions(torch, cpu)
+
+
+def compare_precisions(torch, cpu):
+    """Time a training step of a small transformer on this machine's real CPU."""
+    model = torch.nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True)
+    inputs, optimizer = torch.randn(8, 64, 128), torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step(context):
+        with context():
+            loss = model(inputs).float().square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    contexts = {
+        "float32": contextlib.nullcontext,
+        "fastest": lambda: cpu.autocast("fastest"),
+        "bfloat16": lambda: cpu.autocast(torch.bfloat16),
+    }
+    steps = {name: functools.partial(step, context) for name, context in contexts.items()}
+    seconds = interleave(
+        {name: lambda s=each: timeit.timeit(s, number=1) for name, each in steps.items()}, 31
+    )
+    fastest, default = (seconds[name] / seconds["float32"] for name in ("fastest", "bfloat16"))
+    figure = f"{fastest:.2f} ({cpu.autocast_dtype('fastest')}; the default: {default:.2f})"
+    report("A CPU step under autocast('fastest') / in float32", figure, "at most 1.05", fastest <= 1.05)
 
 
 if __name__ == "__main__":

@@ -62,9 +62,9 @@ class InterfaceContract:
 
     def test_bad_devices_are_refused(self, accelerator: Any) -> None:
         accelerator.device(0)
-        for bad in (False, 0.0, [0]):
+        for no_device in (False, 0.0, [0]):
             with pytest.raises(TypeError):
-                accelerator.device(bad)
+                accelerator.device(no_device)
         for bad in (-1, "meta", f"{accelerator.name()}:x"):
             with pytest.raises(ValueError):
                 accelerator.device(bad)

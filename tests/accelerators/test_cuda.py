@@ -93,3 +93,42 @@ def test_auto_warns_only_when_it_passes_over_broken_gpus(machine, fleet, mask, w
 def test_a_cpu_build_is_named_as_the_cause(machine):
     result = machine("desktop").python(f"{GET}        say(get_accelerator().name())")
     assert result.said == ["cpu"] and "built without CUDA" in result.stderr
+
+
+@needs_cuda_torch
+def test_select_device_avoids_busy_gpus_and_gives_a_rerun_the_same_one(machine):
+    box = machine({"gpus": [{}, {}, {}, {}]}, cudart=True)
+    rival = box.start("say(find_usable_cuda_devices(1)); pause()")
+    assert rival.hear() == [0]
+    result = box.python(f"""{GET}
+        import threading
+        def cell(**options):
+            acc = get_accelerator()
+            device = acc.select_device(**options)
+            say([device.index, torch.cuda.current_device(), acc.device().index])
+            return torch.empty(8, device=device)
+
+        def rank(number):
+            if pid := os.fork():
+                return pid
+            os.environ.update(LOCAL_RANK=number, RANK=number, LOCAL_WORLD_SIZE="2", WORLD_SIZE="2")
+            os.environ.update(TORCHELASTIC_RUN_ID="run", MASTER_PORT="1")
+            say([number, *(attempt(lambda: get_accelerator().select_device().index) for _ in range(2))])
+            os.write(arrivals, b".")
+            os.read(gate, 1)
+            os._exit(0)
+
+        (gate, opener), (arrived, arrivals) = os.pipe(), os.pipe()
+        ranks = [rank("0"), rank("1")]
+        os.read(arrived, 1), os.read(arrived, 1)
+        os.write(opener, b"..")
+        assert not any(os.waitpid(pid, 0)[1] for pid in ranks)
+        say(get_accelerator("cuda:3").select_device().index)
+        kept = [cell(), cell(), cell(min_free="1G")]
+        other = threading.Thread(target=cell)
+        other.start(), other.join()
+    """)
+    assert sorted(result.said[:2]) == [["0", 1, 1], ["1", 2, 2]]
+    given, first, *reruns, thread = result.said[2:]
+    assert given == 3 and reruns == [first] * 2 and len({0, first[0], thread[0]}) == 3
+    assert len(set(first)) == len(set(thread)) == 1

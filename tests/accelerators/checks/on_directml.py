@@ -221,3 +221,9 @@ def check_threads_that_share_an_instance_keep_the_device_that_each_selected():
     thread.start()
     thread.join()
     assert (seen, accelerator.to(torch.ones(1)).device.index) == ([1, 1], 0)
+
+
+def check_a_model_is_selected_by_words_of_its_name():
+    assert directml().select_device(model="integrated gpu").index == 1
+    with pytest.raises(ValueError, match=r"'A100'.*Simulated Discrete GPU"):
+        directml().select_device(model="A100")
