@@ -69,7 +69,7 @@ CASES = {
     "only the caller's cache is there": (plan([claim("ab"), ticket()], used="c", contexts={"c": 0}), "d"),
     "the caller's own lease": (
         plan(
-            [claim("a"), claim("b", LEASE, expires=NOW + 9), ticket()],
+            [claim("a"), claim("b", LEASE, expires=NOW + 9), ticket(4, allow_busy=True)],
             own={"b"},
             holds={"b"},
             mine={"b": Mine.IDLE},

@@ -53,11 +53,13 @@ def test_a_waiter_whose_loop_is_blocked_is_passed(machine):
 
 def test_a_slow_driver_does_not_cost_the_first_waiter_its_turn(machine):
     box = machine(fleet({}))
-    holder, first, _ = hold(box), enqueue(box), enqueue(box)
-    scans = len(box.events("nvmlInit"))
+    holder, waiter = hold(box), enqueue(box)
     box.change(fleet({}, latency_ms={"nvml_init": 4500}))
     holder.crash()
-    assert first.hear() == [0] and len(box.events("nvmlInit")) - scans <= 3
+    while ticket := tickets(box).get(waiter.pid):
+        assert not ticket.is_stopped(time.time())
+        time.sleep(0.1)
+    assert waiter.hear() == [0]
 
 
 def test_two_holders_that_each_want_one_more_are_not_deadlocked_by_a_large_waiter(machine):

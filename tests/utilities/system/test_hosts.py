@@ -215,7 +215,8 @@ def test_ctrl_c_while_a_child_is_being_started_leaves_nothing(machine, child):
             find_usable_cuda_devices(2)
         except KeyboardInterrupt:
             time.sleep(0.5)
-            say([threading.active_count(), len(os.listdir("/proc/self/fd")) - open_files, attempt(os.wait)[:17]])
+            leaked = len(os.listdir("/proc/self/fd")) - open_files
+            say([threading.active_count(), leaked, attempt(os.wait)[:17]])
     """).said
     assert said == [[1, 0, "ChildProcessError"]] and not list(box.ledger.glob("*"))
 
