@@ -97,10 +97,7 @@ class _Job:
         if rank and self._is_launched(rank) and not trains_alone(self.backend, devices, self.strategy, rank):
             self.world, self.placement = rank, place_in_world(self.backend, devices, rank)
         else:
-            is_torchs = rank and rank.launcher in (Launcher.TORCHRUN, Launcher.PLAIN)
-            self.placement = place_alone(
-                self.backend, devices, rank.local_size if rank and is_torchs else None
-            )
+            self.placement = place_alone(self.backend, devices, rank)
         if self._count() == 1 and self.strategy in ("auto", "single_device"):
             # Lightning's own "single_device" means the CPU, whatever the accelerator.
             self.strategy = "ddp" if self.world else "auto"

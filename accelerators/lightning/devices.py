@@ -21,11 +21,11 @@ class Placement(NamedTuple):
     own_among: int | None = None  # If `devices` is this rank's alone: how many ranks the node has.
 
 
-def place_alone(backend: Accelerator, devices: Any, local_ranks: int | None) -> Placement:
+def place_alone(backend: Accelerator, devices: Any, rank: Rank | None) -> Placement:
     """Choose for a process that trains alone, or for the ranks that Lightning starts."""
     selection = _selection(backend, devices)
-    if selection == -1 and local_ranks:  # With fewer devices than ranks, each rank would train alone.
-        selection = local_ranks
+    if selection == -1 and rank and rank.launcher in (Launcher.TORCHRUN, Launcher.PLAIN):
+        selection = rank.local_size or -1  # With fewer devices than ranks, each rank would train alone.
     if isinstance(backend, CPUAccelerator):
         return Placement(backend.parse_devices(selection))
     if isinstance(selection, list):

@@ -15,12 +15,17 @@ class ReusableArguments(dict[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         # Python's `**` calls `keys` only on a dict that overrides this.
-        return iter(self.keys())
+        self._renew_if_taken()
+        return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
     def keys(self) -> Any:
+        self._renew_if_taken()
+        return super().keys()
+
+    def _renew_if_taken(self) -> None:
         is_taken = getattr(self._strategy, "accelerator", None) is not None
         if is_taken and self.get("strategy") is self._strategy:
             fresh = self._build()
@@ -28,4 +33,3 @@ class ReusableArguments(dict[str, Any]):
             renewed = {type(plugin): plugin for plugin in fresh["plugins"]}
             if "plugins" in self:  # The caller may have added some since.
                 self["plugins"] = [renewed.get(type(plugin), plugin) for plugin in self["plugins"]]
-        return super().keys()

@@ -33,6 +33,8 @@ def variables(text):
         ("RANK=1 WORLD_SIZE=2", 2, None),
         ("LOCAL_RANK=3 SLURM_LOCALID=3 SLURMD_TRES_BIND=gpu:per_task:1", 1, 0),  # A script's copy.
         ("LOCAL_RANK=0 SLURM_LOCALID=3 SLURM_STEP_TASKS_PER_NODE=4", 1, 0),  # A script's own mask.
+        ("LOCAL_RANK=2 SLURM_LOCALID=0 SLURM_STEP_ID=0 SLURM_GPUS_PER_TASK=4", 4, 2),  # Spawned by a task.
+        ("LOCAL_RANK=1 SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2 SLURM_GPUS_PER_TASK=2", 2, 1),
         ("SLURM_LOCALID=3 SLURM_GPUS_PER_TASK=a100:2", 2, 0),
         ("SLURM_LOCALID=3 SLURM_GPUS_PER_TASK=1 SLURM_GPUS_ON_NODE=4", 4, 3),  # Before Slurm bound by it.
         ("SLURM_LOCALID=3 SLURM_TRES_BIND=gres/nic:closest+gres/gpu:verbose,per_task:2", 2, 0),

@@ -1,9 +1,13 @@
 """The reader of launchers, on variables that the real ones in the other files cannot be made to set."""
 
+import contextlib
+import subprocess
+
 import pytest
 
 from anydevice.utilities.launchers import Launcher, current_rank
 from anydevice.utilities.launchers.rendezvous import rendezvous
+from anydevice.utilities.launchers.seats import seat_of
 from anydevice.utilities.launchers.slurm_notation import first_node, tasks_on_node
 
 TASK = "SLURM_STEP_ID=0 SLURM_LOCALID=1 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2)"
@@ -32,6 +36,7 @@ def meeting(text):
         (f"{TASK} LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", (Launcher.PLAIN, 1, None, 1, 2)),  # Lightning
         (f"{TASK} {HYDRA}", (Launcher.MPI, 0, 2, 0, 4)),
         (f"{HYDRA} TORCHELASTIC_RUN_ID=x LOCAL_RANK=0", (Launcher.TORCHRUN, 0, None, None, None)),
+        ("PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 RANK=3 WORLD_SIZE=4", (Launcher.MPI, 1, 2, 3, 4)),
         ("RANK=2 WORLD_SIZE=3", (Launcher.PLAIN, None, None, 2, 3)),
     ],
 )
@@ -75,3 +80,23 @@ def test_each_step_has_a_port_of_its_own():
 def test_ranks_that_cannot_meet_are_told_why(environ, remedy):
     with pytest.raises(RuntimeError, match=remedy):
         meeting(environ)
+
+
+def test_tasks_bound_to_the_gpus_of_their_sockets_deal_them_out():
+    """The lab has too few cores for this, so plain processes play the tasks, laid out in turn by socket."""
+    step = variables(
+        "SLURM_STEP_ID=0 SLURM_STEP_TASKS_PER_NODE=4 SLURM_GPUS_ON_NODE=4 SLURM_GPU_BIND=closest"
+    )
+    tasks = [
+        step | {"SLURM_LOCALID": str(task), "SLURM_STEP_GPUS": ("0,1", "2,3")[task % 2]} for task in range(4)
+    ]
+    with contextlib.ExitStack() as stack:
+        for task in tasks:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = stack.enter_context(
+                subprocess.Popen(["/bin/sh", "-c", "echo; read _"], env=task, **pipes)
+            )
+            process.stdout.readline()
+            task["SLURM_TASK_PID"] = str(process.pid)
+        seats = [seat_of(current_rank(task), 2, task) for task in tasks]
+    assert seats == [(0, 2, False), (0, 2, False), (1, 2, False), (1, 2, False)]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from ..system.ancestry import arguments_of, lineage
+from ..system.ancestry import ancestral_environments, arguments_of
 from .slurm_notation import tasks_on_node
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here on, Slurm's step ids mean a batch script or salloc's shell.
@@ -40,10 +40,10 @@ class _Variables(NamedTuple):
 
 _TORCH = _Variables("LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "TORCHELASTIC_ERROR_FILE")
 _SLURM = _Variables("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-_RANKS = ("LOCAL_RANK", "LOCAL_SIZE", "RANK", "SIZE")
+_COMM_WORLD = ("COMM_WORLD_LOCAL_RANK", "COMM_WORLD_LOCAL_SIZE", "COMM_WORLD_RANK", "COMM_WORLD_SIZE")
 _MPI = (
-    _Variables._make([*(f"OMPI_COMM_WORLD_{name}" for name in _RANKS), "PMIX_NAMESPACE"]),
-    _Variables._make([*(f"MV2_COMM_WORLD_{name}" for name in _RANKS), ""]),  # MVAPICH's mpirun_rsh
+    _Variables(*(f"OMPI_{name}" for name in _COMM_WORLD))._replace(job="PMIX_NAMESPACE"),  # Open MPI
+    _Variables(*(f"MV2_{name}" for name in _COMM_WORLD)),  # MVAPICH's mpirun_rsh
     _Variables("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
     _Variables("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "PMI_SIZE", "PALS_APID"),  # Cray
 )
@@ -59,10 +59,7 @@ def current_rank(environ: Mapping[str, str] = os.environ) -> Rank | None:
     inner = ranks[order[0]] if order else None
     if inner and inner.launcher is Launcher.PLAIN and len(order) > 1:
         return _as_restated(inner, ranks[order[1]])
-    # Kubeflow, and scripts that spawn their own ranks, give no local rank.
-    bare = Rank(Launcher.PLAIN, None, *(number(environ, name) for name in _TORCH[1:4]))
-    is_given = _TORCH not in ranks and (bare.global_rank, bare.local_size) != (None, None)
-    return bare if is_given and (not inner or inner.world_size == 1) else inner
+    return inner if _TORCH in ranks else _with_torchs_world(inner, environ)
 
 
 def rank_if_valid(environ: Mapping[str, str] = os.environ) -> Rank | None:
@@ -86,7 +83,8 @@ def launch_name(rank: Rank, environ: Mapping[str, str]) -> str | None:
         if names.job in environ:
             return environ[names.job]
         if rank.local_size == rank.world_size:  # MPICH names no job, but one process starts all ranks.
-            return next((str(pid) for pid, theirs in lineage() if not _agree(names, theirs, environ)), None)
+            outside = (pid for pid, theirs in ancestral_environments() if not _agree(names, theirs, environ))
+            return next(map(str, outside), None)
     if "SLURM_STEP_ID" in environ:
         return f"{environ.get('SLURM_JOB_ID')}.{environ['SLURM_STEP_ID']}"
     return None
@@ -140,7 +138,7 @@ def _innermost_first(found: list[_Variables], environ: Mapping[str, str]) -> lis
 
     Where that does not decide, the usual nesting stands: torchrun in MPI in Slurm.
     """
-    for pid, theirs in lineage() if len(found) > 1 else ():
+    for pid, theirs in ancestral_environments() if len(found) > 1 else ():
         newer = [names for names in found if not _agree(names, theirs, environ)]
         if not newer and _SLURM in found and pid == number(environ, "SLURM_TASK_PID"):
             # Slurm started the task with all of them: a rank of another job called srun. Only a plain
@@ -158,9 +156,23 @@ def _agree(names: _Variables, first: Mapping[str, str], second: Mapping[str, str
 
 def _as_restated(plain: Rank, outer: Rank) -> Rank:
     """Scripts copy srun's or mpirun's figures into torch's variables. The original tells more."""
-    is_copy = plain.world_size is None or plain[3:] == outer[3:]
+    theirs = outer.global_rank, outer.world_size
+    is_copy = plain.world_size is None or (plain.global_rank, plain.world_size) == theirs
     if not is_copy or outer.world_size == 1:
         return plain
     if plain.local_rank == outer.local_rank:
         return outer
     return outer._replace(local_rank=plain.local_rank, local_size=None)  # The script deals the devices.
+
+
+def _with_torchs_world(rank: Rank | None, environ: Mapping[str, str]) -> Rank | None:
+    """Kubeflow, and scripts that spawn their own ranks, set RANK and WORLD_SIZE but no LOCAL_RANK."""
+    sizes = (number(environ, name) for name in (_TORCH.local_size, _TORCH.global_rank, _TORCH.world_size))
+    given = Rank(Launcher.PLAIN, None, *sizes)
+    if given.global_rank is None and given.local_size is None:
+        return rank
+    if rank is None or rank.world_size == 1:
+        return given
+    if rank.world_size is None:  # Cray's launcher may not tell it.
+        return rank._replace(global_rank=given.global_rank, world_size=given.world_size)
+    return rank

@@ -24,9 +24,14 @@ def seat_of(rank: Rank, visible: int, environ: Mapping[str, str] = os.environ) -
     """Return None if the launcher gave no local rank."""
     if rank.local_rank is None:
         return None
-    if _OWN_VARIABLE in environ and environ[_OWN_VARIABLE] == _label(rank, environ):
-        return Seat(0, 1)
+    is_own = _OWN_VARIABLE in environ and environ[_OWN_VARIABLE] == _label(rank, environ)
     binding = _binding(visible, environ) if rank.launcher is Launcher.SLURM else None
+    # A task may spawn ranks over its own GPUs, and number them only by LOCAL_RANK.
+    may_deal = is_own or (binding and (binding.kind == "per_task" or rank.local_size is None))
+    if may_deal and number(environ, "LOCAL_RANK") == rank.local_rank and visible > max(rank.local_rank, 1):
+        return Seat(rank.local_rank, None)
+    if is_own:
+        return Seat(0, 1)
     if binding and rank.local_size != 1:
         return _bound_seat(binding, rank.local_rank, rank.local_size, visible, environ)
     if visible == 1 and not rank.local_rank:

@@ -6,15 +6,13 @@ import os
 from collections.abc import Iterator
 
 from .host import read_text
-from .processes import status_of
+from .processes import lineage, status_of
 
 
-def lineage() -> Iterator[tuple[int, dict[str, str]]]:
+def ancestral_environments() -> Iterator[tuple[int, dict[str, str]]]:
     """Yield this process, then its parent, and so on, each with its environment."""
-    pid = os.getpid()
-    while status := status_of(pid):
-        yield pid, _first_environment(pid)
-        pid = status.parent
+    for status in lineage(os.getpid()):
+        yield status.pid, _first_environment(status.pid)
 
 
 def sibling_environments(pid: int) -> list[dict[str, str]]:
