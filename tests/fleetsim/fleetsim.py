@@ -43,7 +43,9 @@ _SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 _MAX_DEVICES, _MAX_FOREIGN, _MAX_LINKS, _MAX_GPUS, _MAX_INSTANCES = 128, 16, 18, 16, 7
 _LINK_DOWN, _LINK_TO_SWITCH = -1, -2
 _MIG_UNSUPPORTED, _MIG_DISABLED, _MIG_ENABLED = range(3)
-_DRIVERS = {"ok": 0, "not_loaded": 1, "version_mismatch": 2, "absent": 1}
+_DRIVERS = {"ok": 0, "not_loaded": 1, "version_mismatch": 2, "not_ready": 3, "absent": 1}
+_PROCESS_TYPES = {"compute": 0, "graphics": 1, "both": 2, "mps_server": 3, "mps_client": 4}
+_UNTOLD = -1
 _MODES = {"default": 0, "prohibited": 2, "exclusive_process": 3}
 _FAULTS = {
     "lost": 1 << 0,
@@ -58,6 +60,8 @@ _FAULTS = {
     "mig_unprivileged": 1 << 9,
     "nvml_only": 1 << 10,
     "hidden_process_memory": 1 << 11,
+    "unlicensed": 1 << 12,
+    "bare_uuid": 1 << 13,
 }
 
 # Above the largest pid Linux hands out, so a foreign process is never a real one.
@@ -69,6 +73,7 @@ _FLEET: dict[str, Any] = {
     "driver": "ok",
     "driver_version": "580.95.05",
     "cuda_version": 13000,
+    "compat_cuda_version": 0,
     "context_mib": 450,
     "cpus_per_node": 32,
     "mig_enumeration": "single",
@@ -86,6 +91,8 @@ _GPU: dict[str, Any] = {
     "used_mib": 0,
     "processes": [],
     "utilization": 0,
+    "display": None,
+    "recovery_action": None,
     "temperature": 32,
     "watts": 70,
     "compute_mode": "default",
@@ -109,7 +116,7 @@ def _integers(names: str) -> list[tuple[str, Any]]:
 
 
 class _Process(ctypes.Structure):
-    _fields_ = _integers("pid bytes graphics")
+    _fields_ = _integers("pid bytes type")
 
 
 class _Device(ctypes.Structure):
@@ -117,7 +124,7 @@ class _Device(ctypes.Structure):
         ("name", ctypes.c_char * 96),
         ("uuid", ctypes.c_char * 48),
         *_integers("gpu bus minor_number total reserved unattributed"),
-        *_integers("utilization temperature watts compute_mode faults"),
+        *_integers("utilization temperature watts compute_mode faults display recovery_action"),
         *_integers("major minor multiprocessors speed ecc mig_mode gpu_instance"),
         *_integers("numa_node pcie_switch link_count"),
         ("links", ctypes.c_int64 * _MAX_LINKS),
@@ -129,7 +136,7 @@ class _Device(ctypes.Structure):
 class _Machine(ctypes.Structure):
     _fields_ = (
         ("driver_version", ctypes.c_char * 32),
-        *_integers("driver cuda_version context_bytes cpus_per_node many_mig"),
+        *_integers("driver cuda_version compat_cuda_version context_bytes cpus_per_node many_mig"),
         *_integers("nvml_init_us cu_init_us_per_gpu context_us gpu_count device_count"),
         ("devices", _Device * _MAX_DEVICES),
     )
@@ -198,7 +205,7 @@ def _pack_usage(device: _Device, spec: Mapping[str, Any], position: int) -> None
         device.foreign[number] = _Process(
             _given(process["pid"], _FIRST_FOREIGN_PID + 100 * position + number),
             process["memory_mib"] * MIB,
-            _choose(process["type"], {"compute": 0, "graphics": 1}),
+            _choose(process["type"], _PROCESS_TYPES),
         )
 
 
@@ -227,6 +234,8 @@ def _pack_gpu(gpu: Mapping[str, Any], index: int, gpu_count: int) -> _Device:
         reserved=gpu["reserved_mib"] * MIB,
         compute_mode=_choose(gpu["compute_mode"], _MODES),
         faults=sum(_choose(fault, _FAULTS) for fault in set(gpu["faults"])),
+        display=_given(gpu["display"], _UNTOLD),
+        recovery_action=_given(gpu["recovery_action"], _UNTOLD),
         major=major,
         minor=minor,
         speed=_given(gpu["speed"], (major * 10 + minor) * 1000 + gpu["multiprocessors"]),
@@ -270,6 +279,7 @@ def _pack(fleet: Mapping[str, Any]) -> bytes:
         driver_version=fleet["driver_version"].encode()[:31],
         driver=_choose(fleet["driver"], _DRIVERS),
         cuda_version=fleet["cuda_version"],
+        compat_cuda_version=fleet["compat_cuda_version"],
         context_bytes=fleet["context_mib"] * MIB,
         cpus_per_node=fleet["cpus_per_node"],
         many_mig=_choose(fleet["mig_enumeration"], {"single": 0, "all": 1}),
@@ -287,7 +297,7 @@ def _compile(directory: Path) -> None:
     source = HERE / "src"
     shared = [source / name for name in ("machine.c", "ledger.c", "events.c")]
     libraries: dict[str, Sequence[str | Path]] = {
-        "libnvidia-ml.so.1": [*shared, *sorted(source.glob("nvml_*.c"))],
+        "libnvidia-ml.so.1": [*shared, *sorted(source.glob("nvml_*.c")), "-ldl"],
         "libcuda.so.1": [*shared, *sorted(source.glob("cuda_*.c"))],
         "libfleetsim-cudart.so": [
             source / "cudart.c",

@@ -36,6 +36,7 @@ NO_DEVICE, INVALID_DEVICE, INVALID_CONTEXT, ECC, DESTROYED, MISMATCH, UNKNOWN = 
     803,
     999,
 )
+NOT_READY = 802
 SKIPPED = 77
 
 Check = Callable[[], None]
@@ -366,6 +367,34 @@ def broken_drivers() -> None:
         nvml.nvmlInit()
     expect_visible(None, MISMATCH)
     assert list(fleetsim.environment("no-driver", state())) == ["FLEETSIM_STATE"]
+
+
+@on({"driver": "not_ready", "cuda_version": 12040, "compat_cuda_version": 13000, "gpus": [{}]})
+def driver_that_is_starting_under_a_compatibility_package() -> None:
+    assert used_mib(gpu(0)) == 0 and nvml.nvmlSystemGetCudaDriverVersion_v2() == 12040
+    version = c_int()
+    assert (cuda.cuDriverGetVersion(byref(version)), version.value) == (0, 13000)
+    expect_visible(None, NOT_READY)
+
+
+@on(
+    {
+        "gpus": [
+            {"display": True, "processes": [{"type": "both", "pid": 1}, {"type": "mps_client", "pid": 2}]},
+            {"recovery_action": 4, "faults": ["unlicensed", "bare_uuid"]},
+        ]
+    }
+)
+def desktops_and_virtual_gpus() -> None:
+    first, second = gpu(0), gpu(1)
+    lists = nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetMPSComputeRunningProcesses
+    assert [pids(first), *([process.pid for process in query(first)] for query in lists)] == [[1], [1], [2]]
+    assert nvml.nvmlDeviceGetDisplayActive(first) == 1 and used_mib(first) == 900
+    with fails(nvml.NVML_ERROR_NOT_SUPPORTED):
+        nvml.nvmlDeviceGetDisplayActive(second)
+    other, action = nvml.nvmlDeviceGetFieldValues(second, [1, 230])
+    assert (other.nvmlReturn, action.nvmlReturn, action.value.uiVal) == (nvml.NVML_ERROR_NOT_SUPPORTED, 0, 4)
+    assert f"GPU-{nvml.nvmlDeviceGetUUID(second)}" == gpu_uuid(1) and retain(1) == UNAVAILABLE
 
 
 @on("realistic")
