@@ -10,7 +10,7 @@ from ..vendors.device import Device
 
 _LONGEST_MODEL = 500
 _SMALL_CARD = 4 * GIB
-_MUCH_LARGER = 4
+_MUCH_LARGER = 3.75  # Four times, as cards are sold: a T4 of "16 GB" shows 15 GiB.
 
 
 def parse_models(model: object) -> tuple[str, ...]:
@@ -44,4 +44,5 @@ def is_minor(device: Device, beside: Sequence[Device]) -> bool:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"\((r|tm)\)", " ", name.casefold()))
+    plain = re.sub(r"\((r|tm)\)", " ", name.casefold())
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=\d)\s+gb\b", "gb", plain))  # "80 GB" is one word.

@@ -43,13 +43,13 @@ def judge_use(device: Device, context: OwnContext | None = None, kin: Collection
     own = (listed.get(context.pid) or _CONTEXT_MEMORY + (context.torch_memory or 0)) if context else 0
     kin_memory = sum(listed.get(pid, 0) for pid in kin if pid != own_pid)
     jobs = [job for job in jobs_on(device) if job.pid != own_pid and job.pid not in kin]
-    if context and own_pid not in listed and (device.used is not None or len(jobs) == 1):
+    if context and own_pid not in listed and (_used_by_programs(device) is not None or len(jobs) == 1):
         jobs = []  # In a container, one of these is the caller under its host pid. Go by the total.
 
     others = _memory_of_others(device, jobs, excused=own + kin_memory)
     in_use = bool(jobs) or others > _NOISE
     # Load lags a job's end and belongs to no one process, so it counts only where a job can explain it.
-    may_be_a_job = bool(jobs) if drives_desktop(device) else in_use or device.used is None
+    may_be_a_job = bool(jobs) if drives_desktop(device) else in_use or _used_by_programs(device) is None
     is_loaded = may_be_a_job and not own and not kin_memory and (device.load or 0) >= _BUSY_LOAD
     if device.exclusive and not context and (in_use or kin_memory):
         level = Level.LOCKED
@@ -58,6 +58,11 @@ def judge_use(device: Device, context: OwnContext | None = None, kin: Collection
     else:
         level = Level.LIGHT if in_use else Level.IDLE
     return Use(level, others, own, kin_memory)
+
+
+def looks_used(device: Device) -> bool:
+    """Say whether its bare figures would make a person ask who is using it."""
+    return (device.used or 0) > _NOISE or (device.load or 0) >= _BUSY_LOAD
 
 
 def is_desktop_program(process: DeviceProcess) -> bool:
@@ -75,13 +80,17 @@ def drives_desktop(device: Device) -> bool:
     return bool(device.display) or None in memories or sum(filter(None, memories)) > _NOISE
 
 
+def _used_by_programs(device: Device) -> int | None:
+    return None if device.holds_cache else device.used
+
+
 def _memory_of_others(device: Device, jobs: Collection[DeviceProcess], excused: int) -> int:
-    of_jobs = sum(job.memory or 0 for job in jobs)
-    if device.used is None:
+    of_jobs, used = sum(job.memory or 0 for job in jobs), _used_by_programs(device)
+    if used is None:
         return of_jobs
     total = device.total or 0
     drawn = sum(process.memory or 0 for process in device.processes if is_desktop_program(process))
-    unlisted = device.used - excused - of_jobs - drawn
+    unlisted = used - excused - of_jobs - drawn
     if drives_desktop(device):
         unlisted -= total // 4  # Real desktops hold gigabytes that no process is listed for.
     # Beyond half the card it is a renderer or a game, not a desktop.

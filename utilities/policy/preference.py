@@ -36,7 +36,10 @@ class Preference(NamedTuple):
 
 def preference_of(situation: Situation, request: Request) -> Preference:
     tier = _tier(situation, request)
-    return Preference(tier, _order_within(tier, situation))
+    within = _order_within(tier, situation)
+    if situation.device.torch_problem and request.torch_fit is not TorchFit.IGNORED and tier > Tier.AGAIN:
+        return Preference(Tier.TORCH_CANNOT_RUN, (tier, *within))  # Among themselves they keep their order.
+    return Preference(tier, within)
 
 
 def _tier(situation: Situation, request: Request) -> Tier:
@@ -44,7 +47,6 @@ def _tier(situation: Situation, request: Request) -> Tier:
     wants_again = situation.mine is Mine.IN_USE or (situation.mine is Mine.IDLE and request.keeps_own)
     rules = (  # The first that applies decides.
         (Tier.AGAIN, (wants_again or situation.is_job_choice) and not crowded),
-        (Tier.TORCH_CANNOT_RUN, device.torch_problem and request.torch_fit is not TorchFit.IGNORED),
         (Tier.MINOR, situation.is_minor),
         (Tier.CROWDED, crowded),
         (Tier.OWN_IDLE, situation.own),

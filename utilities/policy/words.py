@@ -10,7 +10,7 @@ from ..claims.record import LEASE, UNKNOWN, Record
 from ..exceptions import DevicesUnavailableError, ImpossibleRequestError
 from ..units import MIB, format_bytes, format_seconds, plural
 from .caller import Caller
-from .occupancy import Level
+from .occupancy import Level, looks_used
 from .plan import Plan, Verdict, make_plan
 from .request import Request
 from .safety import Flaw, Obstacle, is_busy, is_crowded
@@ -91,14 +91,17 @@ def _remark(situation: Situation) -> str | None:
         return "much weaker than the others, so it comes last"
     if situation.use.level is not Level.IDLE:
         return _figures(situation)
-    return "just handed out" if situation.handed_out else None
+    if situation.handed_out:
+        return "just handed out"
+    # The vendor's tool shows use that counts for nothing: a desktop's, a cache's, or load that lags.
+    return _figures(situation) if looks_used(situation.device) else None
 
 
 def _figures(situation: Situation) -> str:
     """Quote what the vendor's tool shows, and then how much of that counted."""
     device, others = situation.device, situation.use.others
     used = others if device.used is None else device.used
-    memory = "in use"
+    memory = "no memory in use" if device.used == 0 else "in use"
     if used:
         memory = (
             f"{format_bytes(used)} of {format_bytes(device.total)} in use"

@@ -78,17 +78,21 @@ def network_identity() -> list[int]:
     return [os.stat(path).st_ino, os.geteuid()] if os.path.exists(path) else []
 
 
+def torch_folder() -> str | None:
+    if "torch" in sys.modules:
+        origin = getattr(sys.modules["torch"], "__file__", None)
+    else:
+        origin = spec.origin if (spec := find_spec("torch")) else None
+    return os.path.dirname(origin) if origin else None
+
+
 @functools.cache
 def torch_build() -> TorchBuild:
     """Describe the installed torch from its `version.py`. Every field is None if there is no torch."""
     if loaded := sys.modules.get("torch.version"):
         found = vars(loaded)
     else:
-        spec = None if "torch" in sys.modules else find_spec("torch")
-        source = (
-            read_text(os.path.join(os.path.dirname(spec.origin), "version.py"))
-            if spec and spec.origin
-            else ""
-        )
+        folder = torch_folder()
+        source = read_text(os.path.join(folder, "version.py")) if folder else ""
         found = dict(re.findall(r"""^(\w+)[^=\n]*= *['"]([^'"]+)""", source, re.MULTILINE))
     return TorchBuild(*(found.get(name) for name in ("__version__", "cuda", "hip", "xpu")))

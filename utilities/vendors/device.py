@@ -46,6 +46,7 @@ class Device(NamedTuple):
     free: int | None = None
     estimated: bool = False  # `free` is what one process could have, and says nothing of the others.
     unified: bool = False  # Its memory is the host's.
+    holds_cache: bool = False  # The system keeps files in its memory, so `used` tells nothing of jobs.
     load: int | None = None  # Percent.
     display: bool | None = None
     processes: tuple[DeviceProcess, ...] = ()

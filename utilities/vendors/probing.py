@@ -37,10 +37,10 @@ class Outcome(NamedTuple):
 def collect_outcomes(children: Children, probes: Mapping[str, Child]) -> dict[str, Outcome]:
     """Wait for one child for each id. It answers with `free`, or with `error` and perhaps `full`."""
     answers = children.first_answers(probes.values())
-    return {device_id: _outcome(answers.get(child)) for device_id, child in probes.items()}
+    return {device_id: outcome_of(answers.get(child)) for device_id, child in probes.items()}
 
 
-def _outcome(answer: Message | None) -> Outcome:
+def outcome_of(answer: Message | None) -> Outcome:
     if answer is None:
         return Outcome(Result.FAILED, f"hung: its probe gave {no_answer()}; it may need a reset", hung=True)
     if answer.get("full"):

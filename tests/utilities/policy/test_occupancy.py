@@ -45,6 +45,10 @@ def card(used, load=0, *processes, **fields):
         (card(None, 0, job(2 * GIB), unified=True), BUSY),
         (card(None, 80, unified=True), BUSY),
         (card(None, None, unified=True), IDLE),
+        (card(9 * GIB, 0, holds_cache=True), IDLE),
+        (card(9 * GIB, 80, holds_cache=True), BUSY),
+        (card(9 * GIB, 0, job(500 * MIB), holds_cache=True), LIGHT),
+        (card(9 * GIB, 0, job(2 * GIB), holds_cache=True), BUSY),
     ],
 )
 def test_levels(device, level):
