@@ -336,6 +336,10 @@ class Accelerator(ABC):
 
         return problem_with_torch(self.device_type, backend)
 
+    def _check_runs(self, index: int) -> None:
+        """Raise unless the device exists and the installed torch can run on it."""
+        self.device(index)
+
     def _empty_caches(self) -> None:
         if self.in_use() and self.is_available():
             for index in range(self.auto_device_count()):

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from ..utilities.api import find_usable_cuda_devices, is_cuda_available, num_cuda_devices
+from ..utilities.exceptions import AcceleratorUnavailableError
 from ..utilities.search.scanning import known_inventory
 from ..utilities.system.host import host_memory, torch_build
 from ..utilities.vendors.choice import cuda_vendor
@@ -37,6 +39,10 @@ class CUDAAccelerator(NativeAccelerator):
 
     _has_advised_on_precision = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned process may have another mask.
+        return {name: value for name, value in super().__getstate__().items() if name != "_stand_ins"}
+
     @classmethod
     def unavailable_reason(cls) -> str | None:
         if not num_cuda_devices():
@@ -48,7 +54,10 @@ class CUDAAccelerator(NativeAccelerator):
                 f"torch {build.version} was built without CUDA" if build.version else "torch is missing"
             )
             return Problem(f"There is a GPU, but {installed}. Install a CUDA build of torch.", broken=True)
-        return None
+        problems = _torch_problems()
+        if len(problems) < num_cuda_devices():
+            return None
+        return Problem(" ".join(f"{each}." for each in dict.fromkeys(problems.values())), broken=True)
 
     @classmethod
     def auto_device_count(cls) -> int:
@@ -58,6 +67,7 @@ class CUDAAccelerator(NativeAccelerator):
         return find_on_cuda(num_devices, options)
 
     def setup_device(self, device: torch.device) -> None:
+        self._check_runs(self.device(device).index)
         super().setup_device(device)
         self._advise_on_precision(device)
 
@@ -109,8 +119,12 @@ class CUDAAccelerator(NativeAccelerator):
         is_initialized = "torch" in sys.modules and torch.cuda.is_initialized()
         return is_initialized and (index is None or torch_internals.cuda_has_context(index))
 
+    def current_device(self) -> torch.device:
+        return self.device(_torchs_index())
+
     def current_index(self) -> int:
-        return torch_internals.cuda_current_index() if torch.cuda.is_initialized() else 0
+        index = _torchs_index()
+        return self._stand_ins.get(index, index)
 
     def compile_problem(self, backend: object = "inductor") -> str | None:
         from .compiling import problem_with_triton
@@ -123,6 +137,18 @@ class CUDAAccelerator(NativeAccelerator):
                 f"Triton needs compute capability {_VOLTA}.0, and the {gpu.name} is older. Use a newer GPU."
             )
         return problem_with_triton()
+
+    @cached_property
+    def _stand_ins(self) -> dict[int, int]:
+        """torch starts on device 0 even if it cannot run there. The default is then the first that works."""
+        problems = _torch_problems()
+        runnable = [index for index in range(num_cuda_devices()) if index not in problems]
+        return dict.fromkeys(problems, runnable[0]) if runnable else {}
+
+    def _check_runs(self, index: int) -> None:
+        super()._check_runs(index)
+        if problem := _torch_problems().get(index):
+            raise AcceleratorUnavailableError(f"cuda:{index} is unavailable. {problem}.")
 
     def _advise_on_precision(self, device: torch.device) -> None:
         if CUDAAccelerator._has_advised_on_precision or torch_build().hip:
@@ -137,6 +163,17 @@ class CUDAAccelerator(NativeAccelerator):
             f"{device} ({properties.name}) has Tensor Cores, which float32 matrix products do not use by "
             "default. torch.set_float32_matmul_precision('high') trades some precision for speed."
         )
+
+
+def _torch_problems() -> dict[int, str]:
+    """Say, by index, why the installed torch cannot run on some of the visible GPUs."""
+    vendor = cuda_vendor()
+    visible = vendor.with_torch_problems(known_inventory(vendor)).visible
+    return {index: gpu.torch_problem for index, gpu in enumerate(visible) if gpu.torch_problem}
+
+
+def _torchs_index() -> int:
+    return torch_internals.cuda_current_index() if torch.cuda.is_initialized() else 0
 
 
 def _matmul_is_at_default_precision() -> bool:

@@ -197,7 +197,7 @@ def _build(kind: str, index: int | None) -> Accelerator:
     elif reason := (accelerator := lookup(kind)).unavailable_reason():
         raise AcceleratorUnavailableError(f"{accelerator.name()} is unavailable. {reason}")
     if index is not None:
-        accelerator.device(index)
+        accelerator._check_runs(index)
         accelerator._given_index = accelerator._default_index = index
     return accelerator
 

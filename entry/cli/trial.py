@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from ..accelerators.accelerator import Accelerator
 from ..accelerators.descriptions import is_broken
 from ..accelerators.lazy_torch import torch
 from ..accelerators.registry import AcceleratorRegistry
+from ..utilities.exceptions import AcceleratorUnavailableError
 from ..utilities.vendors.findings import ABSENT, FAULT, OK
 
 
@@ -31,8 +31,10 @@ def _try(name: str, ordinals: Sequence[int] | None) -> tuple[str, str]:
     proven = []
     for index in ordinals or range(accelerator.auto_device_count()):
         device = accelerator.device(index)
-        if name == "cuda" and (lack := _missing_kernels(device)):
-            return FAULT, lack
+        try:
+            accelerator._check_runs(index)
+        except AcceleratorUnavailableError as error:
+            return FAULT, str(error)
         with accelerator.use_device(device):
             there = pattern.to(device)
             doubled = there + there
@@ -43,20 +45,3 @@ def _try(name: str, ordinals: Sequence[int] | None) -> tuple[str, str]:
         model = torch.cuda.get_device_name(device) if name == "cuda" else accelerator.properties(device).name
         proven.append(f"{device} ({model})" if model else str(device))
     return OK, f"torch computes on {', '.join(proven)}."
-
-
-def _missing_kernels(device: torch.device) -> str | None:
-    """Machine code serves the later GPUs of its own generation, and PTX all later ones."""
-    built = torch.cuda.get_arch_list()
-    capability = torch.cuda.get_device_capability(device)
-    targets = [found for name in built if (found := re.match(r"(sm|compute)_(\d+)(\d)", name))]
-    for kind, major, minor in (target.groups() for target in targets):
-        if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
-            return None
-    if not targets:  # ROCm names its targets otherwise, and the launch will tell.
-        return None
-    return (
-        f"torch {torch.__version__} has no kernels for {device} ({torch.cuda.get_device_name(device)}, "
-        f"compute capability {capability[0]}.{capability[1]}), only for {' '.join(built)}. "
-        "Install a build that covers it."
-    )

@@ -12,6 +12,7 @@ FLEETS = {
     "busy-lab": HEALTHY,
     "container": HEALTHY,
     "desktop": HEALTHY,
+    "dgx-station": (0, ["note order: .*cuda:4 is 3"]),
     "driver-mismatch": (1, ["fault driver: .*differ in version"]),
     "driver-not-loaded": (1, ["fault driver: .*Load the kernel module"]),
     "exclusive": (1, ["fault gpu: GPU 3.*prohibited"]),
@@ -35,6 +36,8 @@ FLEETS = {
     "no-driver": HEALTHY,
     "pcie-pairs": HEALTHY,
     "realistic": HEALTHY,
+    "recorded-idle": (0, ["note order: "]),
+    "recorded-load": (0, ["note order: "]),
     "single-busy": HEALTHY,
     "unified-memory": HEALTHY,
 }
@@ -85,7 +88,12 @@ def test_fleets(machine, fleet):
     ("fleet", "patterns"),
     [
         ({**TWO, "cuda_version": 12040}, ["fault driver: .*needs CUDA 13.*up to 12.4"]),
-        ({"gpus": [{"capability": [6, 1]}]}, ["fault cuda: .*no kernels.*6.1"]),
+        ({"gpus": [{}, {"name": "P40", "capability": [6, 1]}]}, ["fault cuda: cuda:1 .*no kernels.*6.1"]),
+        ({"gpus": [{"faults": ["unlicensed"]}]}, ["fault gpu: GPU 0.*licence", "note cuda: .*not tried"]),
+        (
+            {"driver": "not_ready", "gpus": [{}]},
+            ["fault driver: .*fabric manager", "fault gpu: GPU 0.*fabric manager"],
+        ),
         (
             {"gpus": [{}, {"faults": ["cuinit_fails"]}]},
             ["fault driver: CUDA cannot start", "fault gpu: GPU 1"],

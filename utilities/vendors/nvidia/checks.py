@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterator
 
 from ...system.children import ask
-from ...system.host import torch_build
 from ...units import plural
 from ..device import Inventory, ProblemKind
 from ..findings import ABSENT, FAULT, NOTE, OK, Finding
 from .masks import MASK, NO_DEVICE, ORDER, read_mask
-from .readings import has_plain_numbers, is_instance, place_of
+from .problems import known_cause, sentence
+from .readings import has_plain_numbers, is_instance, traits_of
 from .scanning import CUDA_WORKER
+from .torch_fit import driver_problem, split_version
 
 
 def check(inventory: Inventory) -> Iterator[Finding]:
@@ -26,7 +27,7 @@ def check(inventory: Inventory) -> Iterator[Finding]:
         yield Finding("mask", FAULT, problem.text)
     else:
         yield Finding("driver", FAULT if problem.is_fault else ABSENT, problem.text)
-    parents = {place_of(device).parent for device in inventory.devices}
+    parents = {traits_of(device).parent for device in inventory.devices}
     for device in inventory.devices:
         if device.divided and not device.fault and device.id not in parents:
             remedy = "create some, or turn MIG off"
@@ -35,20 +36,14 @@ def check(inventory: Inventory) -> Iterator[Finding]:
 
 def _check_driver() -> Finding:
     # A probe is masked to one GPU, so only this shows a neighbour that breaks cuInit.
-    answer, build = ask(CUDA_WORKER, {}, bare=True), torch_build()
+    answer = ask(CUDA_WORKER, {}, bare=True)
     if not answer.get("devices"):
         cause = answer.get("error", "it finds no device")
-        remedy = f"Reset the GPU at fault, or hide it with {MASK}"
-        if answer.get("absent"):
-            remedy = "Install the driver's compute libraries"
-        return Finding("driver", FAULT, f"CUDA cannot start under the current mask ({cause}). {remedy}.")
-    major, minor = answer["version"] // 1000, answer["version"] % 1000 // 10
-    if build.cuda and int(build.cuda.split(".")[0]) > major:
-        cause = (
-            f"torch {build.version} needs CUDA {build.cuda}, and the driver supports up to {major}.{minor}"
-        )
-        remedy = f"Update the driver, or install a torch built for CUDA {major}"
-        return Finding("driver", FAULT, f"{cause}. {remedy}.")
+        remedy = sentence(known_cause(answer) or f"reset the GPU at fault, or hide it with {MASK}")
+        return Finding("driver", FAULT, f"CUDA cannot start under the current mask ({cause}). {remedy}")
+    if problem := driver_problem(answer["version"]):
+        return Finding("driver", FAULT, f"{problem}.")
+    major, minor = split_version(answer["version"])
     shown = plural(len(answer["devices"]), "GPU")
     return Finding("driver", OK, f"It supports CUDA {major}.{minor} and shows {shown}.")
 

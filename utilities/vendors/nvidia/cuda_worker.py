@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LIBRARY = "nvcuda.dll" if hasattr(ctypes, "WinDLL") else "libcuda.so.1"
-_INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76
-_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE, _NO_DEVICE, _DRIVER_MISMATCH = 2, 46, 100, 803
+_INTEGRATED, _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 20, 75, 76
+_MODES = {2: "prohibited", 3: "exclusive"}
+_NO_DEVICE = 100
 _PATTERN = bytes(range(256))
 
 
@@ -36,6 +37,9 @@ class Driver:
         self.call(function, ctypes.byref(result), *arguments)
         return result.value
 
+    def version(self) -> int:
+        return self.number("cuDriverGetVersion")
+
     def devices(self) -> list[int]:
         return [self.number("cuDeviceGet", ordinal) for ordinal in range(self.number("cuDeviceGetCount"))]
 
@@ -53,9 +57,9 @@ class Driver:
         name, total = ctypes.create_string_buffer(256), ctypes.c_size_t()
         self.call("cuDeviceGetName", name, len(name), device)
         self.call("cuDeviceTotalMem_v2", ctypes.byref(total), device)
-        integrated, major, minor = (
+        integrated, mode, major, minor = (
             self.number("cuDeviceGetAttribute", attribute, device)
-            for attribute in (_INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+            for attribute in (_INTEGRATED, _COMPUTE_MODE, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         return {
             "id": self.uuid(device),
@@ -63,6 +67,8 @@ class Driver:
             "total": total.value,
             "unified": bool(integrated),
             "capability": (major, minor),
+            "mode": _MODES.get(mode, "default"),
+            "cuda_version": self.version(),
         }
 
     def has_context(self, device: int) -> bool:
@@ -87,17 +93,20 @@ class Driver:
 
 
 def work(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Probe the device whose UUID is `request["probe"]`. Without that, list the devices."""
+    """Probe the device whose UUID is `request["probe"]`, or tell only the `version`, or list the devices."""
     try:
         driver = Driver()
     except OSError as error:
         yield {"error": str(error), "absent": True}
         return
     try:
+        if "version" in request:
+            yield {"version": driver.version()}
+            return
         driver.call("cuInit", 0)
         if "probe" not in request:
             devices = [driver.describe(device) for device in driver.devices()]
-            yield {"devices": devices, "version": driver.number("cuDriverGetVersion")}
+            yield {"devices": devices, "version": driver.version()}
             return
         matches = [device for device in driver.devices() if driver.uuid(device) == request["probe"]]
         yield driver.probe(matches[0]) if matches else {"error": "CUDA does not list it"}
@@ -105,5 +114,4 @@ def work(request: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if error.code == _NO_DEVICE and "probe" not in request:
             yield {"devices": []}
         else:
-            is_full = error.code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE)
-            yield {"error": str(error), "full": is_full, "mismatch": error.code == _DRIVER_MISMATCH}
+            yield {"error": str(error), "code": error.code}

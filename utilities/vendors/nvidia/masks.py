@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..device import Device
-from .readings import is_instance, place_of
+from .readings import is_instance, traits_of
 
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
@@ -47,6 +47,6 @@ def _with_uuid(entry: str, gpus: Sequence[Device]) -> list[Device]:
     if not entry.startswith(UUID_PREFIXES) or entry in UUID_PREFIXES:
         return []
     if older := re.fullmatch(r"MIG-(GPU-[^/]+)/(\d+/\d+)", entry):
-        siblings = [gpu for gpu in gpus if (place_of(gpu).parent or "").startswith(older[1])]
-        return [gpu for gpu in siblings if place_of(gpu).instance == older[2]]
+        siblings = [gpu for gpu in gpus if (traits_of(gpu).parent or "").startswith(older[1])]
+        return [gpu for gpu in siblings if traits_of(gpu).instance == older[2]]
     return [gpu for gpu in gpus if gpu.id.startswith(entry)]

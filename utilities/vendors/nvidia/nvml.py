@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from ...system.children import Child, Children, Message, driver_timeout, no_answer
 from ..base import Monitor, Scan
 from ..device import Device, Link
+from .masks import UUID_PREFIXES
 from .readings import to_device
 
 _WORKER = f"{__package__}.nvml_worker"
@@ -33,7 +34,11 @@ class NvmlScan:
         message: Message = answer[1] if answer else {"error": no_answer(), "hung": True}
         if "error" in message:
             self.failure = message
-        return self._collect(range(message.get("count", 0)), self._found.__contains__)
+        found = self._collect(range(message.get("count", 0)), self._found.__contains__)
+        # The NVML of JetPack 6 gives a bare UUID, and no memory, load or processes. CUDA tells more.
+        if any(device.id and not device.id.startswith(UUID_PREFIXES) for device in found):
+            self.failure = {"error": "it is a Jetson's", "absent": True}
+        return [] if self.failure else found
 
     def usage(self, devices: Iterable[Device]) -> list[Device]:
         """Return the GPUs again, once these are measured or have missed the deadline."""

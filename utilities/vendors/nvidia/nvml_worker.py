@@ -13,6 +13,16 @@ if TYPE_CHECKING:
 
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _P2P_NVLINK = 2  # Some releases of nvidia-ml-py define this constant as a tuple.
+_RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older releases lack.
+# The actions that NVIDIA wants taken before new work starts. The other, 5, is about links between machines.
+_RECOVERIES = {
+    1: "a reset (nvidia-smi -r)",
+    2: "a reboot",
+    3: "its peer-to-peer jobs to end",
+    4: "a reset (nvidia-smi -r) once its jobs have ended",
+    6: "a reset of its PCIe bus",
+    7: "a reboot",
+}
 
 
 def work(request: Fields) -> Iterator[Fields]:
@@ -56,6 +66,8 @@ def work(request: Fields) -> Iterator[Fields]:
 class _Reader:
     def __init__(self, pynvml: Any) -> None:
         self.nvml = pynvml
+        # This asks libcuda, without starting it, so None may mean that there is no such library.
+        self.cuda_version = self.optional(pynvml.nvmlSystemGetCudaDriverVersion_v2)
 
     def optional(self, query: Callable[..., Any], *arguments: object) -> Any:
         """Return None for what this board, driver or container does not tell."""
@@ -66,7 +78,7 @@ class _Reader:
 
     def fault(self, error: Any) -> str:
         if error.value == self.nvml.NVML_ERROR_NO_PERMISSION:
-            return "forbidden: this user may not open it; check the permissions of /dev/nvidia*"
+            return "forbidden: this user may not open it; check its permissions (on Linux, /dev/nvidia*)"
         return f"lost ({error}); it needs a reset or a reboot"
 
     def identify(self, index: int) -> list[tuple[Any, Fields]]:
@@ -81,6 +93,8 @@ class _Reader:
         shared = {
             "number": index,
             "bus": pci and (pci.domain, pci.bus, pci.device),
+            "chip": (pci and pci.pciDeviceId, self.optional(nvml.nvmlDeviceGetNumGpuCores, handle)),
+            "cuda_version": self.cuda_version,
             "capability": self.optional(nvml.nvmlDeviceGetCudaComputeCapability, handle),
             "mode": _MODES.get(self.optional(nvml.nvmlDeviceGetComputeMode, handle), "default"),
         }
@@ -114,6 +128,8 @@ class _Reader:
         display = self.optional(nvml.nvmlDeviceGetDisplayActive, handle)
         drawing = self.processes(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
         computing = self.processes(nvml.nvmlDeviceGetComputeRunningProcesses, handle)
+        if computing:  # One may be the server of the Multi-Process Service, whose clients are listed apart.
+            computing |= self.processes(nvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)
         return {
             **self.memory(handle),
             "load": rates and rates.gpu,
@@ -151,9 +167,16 @@ class _Reader:
             return {"fault": "its memory could not be repaired; it needs service"}
         if errors and pending:
             return {"fault": f"{errors} uncorrected memory errors; it needs a reset"}
+        if recovery := self.recovery(handle):
+            return {"fault": f"its driver has met a fault, and asks for {recovery}"}
         if errors or pending:
             return {"repair": "a memory repair is pending" if pending else "it has had memory errors"}
         return {}
+
+    def recovery(self, handle: Any) -> str | None:
+        fields = self.optional(self.nvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
+        is_told = fields and fields[0].nvmlReturn == self.nvml.NVML_SUCCESS
+        return _RECOVERIES.get(fields[0].value.uiVal) if is_told else None
 
     def link(self, a: Any, b: Any) -> str:
         """Return the name of a member of `Link`."""

@@ -1,4 +1,4 @@
-"""Why no GPU is visible, or fewer than there are."""
+"""Why no GPU is visible, why fewer are than there should be, and why a probe failed."""
 
 from __future__ import annotations
 
@@ -6,10 +6,67 @@ import os
 from collections.abc import Sequence
 
 from ...system.children import Message
+from ...system.host import IS_WINDOWS
+from ...units import GIB
 from ..device import Device, Problem, ProblemKind
+from ..probing import Outcome, Result, outcome_of
 from .masks import MASK, NO_DEVICE, MaskReading
+from .readings import traits_of
 
 MIG_HIDES_DEVICES = "MIG is the cause: a process that sees one MIG instance may see no other device."
+
+_OUT_OF_MEMORY, _UNAVAILABLE, _NOT_READY, _MPS_NOT_READY = 2, 46, 802, 807
+_ROOM_FOR_A_CONTEXT = GIB
+
+_SYSTEM_LOG = "the Event Viewer" if IS_WINDOWS else "dmesg"
+_NOT_LOADED = (
+    "enable the GPU in the Device Manager, or reinstall the driver"
+    if IS_WINDOWS
+    else "load the kernel module (modprobe nvidia), or reinstall the driver"
+)
+_MISMATCH = "its libraries and its kernel driver differ in version: reboot, or reinstall the driver"
+_NO_LIBRARY = (
+    "CUDA's own library is missing: install the driver's compute libraries or, in a container, set "
+    "NVIDIA_DRIVER_CAPABILITIES=compute,utility"
+)
+_UNLICENSED = "a virtual GPU without a licence refuses work: see whether `nvidia-smi -q` shows one"
+_CAUSES = {  # By the result codes of cuda.h.
+    34: "the toolkit's stub was loaded in place of the driver: take its folder out of LD_LIBRARY_PATH",
+    102: _UNLICENSED,
+    _NOT_READY: "NVIDIA's fabric manager is not up yet: wait, or see `systemctl status nvidia-fabricmanager`",
+    803: _MISMATCH,
+    804: "this GPU cannot use the forward-compatibility package: remove it, or update the driver",
+    805: "the Multi-Process Service does not answer: restart it, or check CUDA_MPS_PIPE_DIRECTORY",
+    _MPS_NOT_READY: "the Multi-Process Service is recovering from a fault: wait, or restart it",
+}
+
+
+def probe_outcome(device: Device, answer: Message | None) -> Outcome:
+    if answer is None or "error" not in answer:
+        return outcome_of(answer)
+    code, cause = answer.get("code"), known_cause(answer)
+    # With room to spare and no exclusive mode, no other job can be what makes it unavailable.
+    is_open = traits_of(device).mode == "default" and (
+        device.free is None or device.free > _ROOM_FOR_A_CONTEXT
+    )
+    if code == _UNAVAILABLE and is_open:
+        cause = f"{_UNLICENSED}, and else reset the GPU"
+    if cause:
+        text = f"its probe failed ({answer['error']}); {cause}"
+        return Outcome(Result.FAILED, text, starting=_is_starting(answer))
+    return outcome_of({**answer, "full": code in (_OUT_OF_MEMORY, _UNAVAILABLE)})
+
+
+def known_cause(answer: Message) -> str | None:
+    """Return the cause and the remedy of a worker's error, if it is one that no reset would cure."""
+    for flag, cause in (("absent", _NO_LIBRARY), ("mismatch", _MISMATCH), ("not_loaded", _NOT_LOADED)):
+        if answer.get(flag):
+            return cause
+    return _CAUSES.get(answer.get("code", 0))
+
+
+def _is_starting(answer: Message) -> bool:
+    return answer.get("code") in (_NOT_READY, _MPS_NOT_READY)
 
 
 def none_shown(devices: Sequence[Device], reading: MaskReading, cuda: Message) -> Problem:
@@ -60,10 +117,10 @@ def _masked(mask: str, flaw: str | None) -> Problem:
 
 
 def _broken_driver(answer: Message) -> Problem:
-    remedy = "See what nvidia-smi and dmesg say; a GPU may need a reset."
-    if answer.get("mismatch"):
-        remedy = "Its libraries and its kernel module differ in version: reboot, or reload the module."
-    elif answer.get("not_loaded"):
-        remedy = "Load the kernel module (modprobe nvidia), or reinstall the driver."
-    text = f"The NVIDIA driver is installed but does not work ({answer['error']}). {remedy}"
-    return Problem(ProblemKind.BROKEN, text)
+    remedy = known_cause(answer) or f"see what nvidia-smi and {_SYSTEM_LOG} say; a GPU may need a reset"
+    text = f"The NVIDIA driver is installed but does not work ({answer['error']}). {sentence(remedy)}"
+    return Problem(ProblemKind.BROKEN, text, starting=_is_starting(answer))
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."

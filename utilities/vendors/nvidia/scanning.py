@@ -12,7 +12,7 @@ from . import problems
 from .caller import StartedCuda, started_cuda
 from .masks import MASK, ORDER, UUID_PREFIXES, read_mask
 from .nvml import NvmlScan
-from .readings import has_one_model, has_plain_numbers, place_of, to_device
+from .readings import has_one_model, has_plain_numbers, to_device, traits_of
 
 CUDA_WORKER = f"{__package__}.cuda_worker"
 
@@ -23,8 +23,10 @@ def scan(wanted: Scan) -> Inventory:
         started = started_cuda()
         if known := nvml.identities():
             inventory = _with_ordinals(known, started)
-            to_measure = [device for device in inventory.devices if wanted.hidden_too or device.permitted]
-            measured = nvml.usage(to_measure) if wanted.usage else known
+            measured = _measure(nvml, inventory, wanted)
+            if has_one_model(known) and not has_one_model(measured):  # Only their sizes tell them apart.
+                inventory = _with_ordinals(measured, started)
+                measured = _measure(nvml, inventory, wanted)
     if nvml.failure or not known:
         return _without_nvml(started, nvml.failure or {})
     readings = {device.id or device.number: device for device in measured}
@@ -34,12 +36,21 @@ def scan(wanted: Scan) -> Inventory:
     return inventory._replace(devices=devices, links=nvml.links())
 
 
+def _measure(nvml: NvmlScan, inventory: Inventory, wanted: Scan) -> list[Device]:
+    to_measure = [device for device in inventory.devices if wanted.hidden_too or device.permitted]
+    return nvml.usage(to_measure if wanted.usage else [])
+
+
 def _with_ordinals(known: Sequence[Device], started: StartedCuda | None) -> Inventory:
     """Give out ordinals: by reading the mask where that is certain, else by asking CUDA."""
     reading = read_mask(os.environ.get(MASK), known)
     named = [device.id for device in reading.devices]
-    # Drivers are not known to agree on what follows a good entry and a bad one.
-    is_certain = has_plain_numbers(known) and _is_in_pci_order(known) and not (reading.flaw and named)
+    is_certain = (
+        has_plain_numbers(known)
+        and _is_in_pci_order(known)
+        and traits_of(known[0]).cuda_version is not None  # Else NVML has found no CUDA library.
+        and not (reading.flaw and named)  # Drivers may differ on what follows a good entry and a bad one.
+    )
     answer: Message = {"devices": [{"id": uuid} for uuid in named]}
     if started:
         answer = {"devices": started.devices}
@@ -84,7 +95,7 @@ def _reachable_by_a_job(known: Sequence[Device], named: Sequence[str]) -> set[st
     return {
         device.id
         for device in known
-        if device.id and not device.divided and (device.id in named or place_of(device).parent in named)
+        if device.id and not device.divided and (device.id in named or traits_of(device).parent in named)
     }
 
 

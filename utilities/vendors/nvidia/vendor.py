@@ -10,10 +10,11 @@ from ...system.host import has_library
 from ..base import Monitor, Scan, Vendor
 from ..device import Device, Inventory
 from ..findings import Finding
-from ..probing import Outcome, collect_outcomes
+from ..probing import Outcome
 from . import scanning
 from .masks import MASK, NO_DEVICE, ORDER
 from .nvml import NvmlMonitor
+from .problems import probe_outcome
 from .readings import has_one_model, has_plain_numbers, is_instance
 
 
@@ -39,7 +40,8 @@ class Nvidia(Vendor):
             probes[device.id] = children.start(scanning.CUDA_WORKER, bare=True).send(
                 {"probe": device.id}, mask
             )
-        return collect_outcomes(children, probes)
+        answers = children.first_answers(probes.values())
+        return {device.id: probe_outcome(device, answers.get(probes[device.id])) for device in devices}
 
     def job_environment(self, inventory: Inventory, devices: Sequence[Device]) -> dict[str, str]:
         # Integers where they cannot mislead, since some frameworks call int() on the mask.
@@ -62,6 +64,15 @@ class Nvidia(Vendor):
     def monitor(self, devices: Sequence[Device], children: Children) -> Monitor | None:
         is_known_to_nvml = all(device.number is not None for device in devices)
         return NvmlMonitor(devices, children) if is_known_to_nvml else None
+
+    def with_torch_problems(self, inventory: Inventory) -> Inventory:
+        from .torch_fit import torch_problem
+
+        return inventory.updated(
+            device._replace(torch_problem=problem)
+            for device in inventory.devices
+            if device.permitted and (problem := torch_problem(device))
+        )
 
     def check(self, inventory: Inventory) -> Iterator[Finding]:
         from .checks import check
