@@ -22,7 +22,6 @@ from .amp.dtypes import Context, Precision
 from .descriptions import DeviceMemory, DeviceProperties
 from .device_names import ALIASES, BUILT_IN_NAMES, CHOICES, split_device
 from .lazy_torch import torch
-from .search import find_by_free_memory
 from .subclasses import InferredDeviceType, overrides
 
 if TYPE_CHECKING:
@@ -134,7 +133,9 @@ class Accelerator(ABC):
 
     def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
         """Return the indices of devices to use. The options are `find_usable_cuda_devices`'s."""
-        return find_by_free_memory(self, list(range(self.auto_device_count())), num_devices, **options)
+        from .finding import find_by_asking, request_for
+
+        return find_by_asking(self, request_for(num_devices, options))
 
     def device(self, index: Device = None) -> torch.device:
         """Return a device of this backend, without starting it."""

@@ -5,17 +5,21 @@ from __future__ import annotations
 import functools
 import platform
 import re
+import time
 from typing import TYPE_CHECKING, Any
 
-from ..utilities.device_parser import MAX_DEVICES, parse_count, parse_selection
+from ..utilities.device_parser import MAX_DEVICES, parse_selection
+from ..utilities.exceptions import DevicesUnavailableError, ImpossibleRequestError
+from ..utilities.policy.request import ALL, Request
 from ..utilities.system.host import host_memory, read_text
+from ..utilities.units import format_bytes
 from . import torch_internals
 from .accelerator import Accelerator, Device
 from .amp.dtypes import Precision, named_dtype
 from .descriptions import DeviceMemory, DeviceProperties
+from .finding import request_for
 from .lazy_torch import torch
 from .once import warn_once
-from .search import find_by_free_memory
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     from .options import SearchOptions
 
 _BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}  # The last is Arm's.
+_POLL_SECONDS = 0.25
 
 
 class CPUAccelerator(Accelerator):
@@ -47,8 +52,16 @@ class CPUAccelerator(Accelerator):
         return [torch.device("cpu")] * cls.parse_devices(devices)
 
     def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
-        processes = min(max(parse_count(num_devices), 1), MAX_DEVICES)
-        return find_by_free_memory(self, list(range(processes)), num_devices, **options)
+        """Return one index for each process. Nothing is claimed, and only `min_free` can stand in the way."""
+        request = request_for(num_devices, options)
+        if request.size > MAX_DEVICES:
+            raise ValueError(f"{request.size} processes were requested. Ask for at most {MAX_DEVICES}.")
+        if request.size and request.models:
+            raise ValueError(f"The CPU is no {' or '.join(map(repr, request.models))}. Leave model out.")
+        shortage = _await_memory(request) if request.size and request.memory_needs else None
+        if shortage and request.size != ALL:
+            raise shortage
+        return [] if shortage else list(range(request.fewest))
 
     def local_device(self) -> torch.device:
         return self.device()
@@ -99,6 +112,29 @@ class CPUAccelerator(Accelerator):
         from .compiling import problem_with_cpp
 
         return super().compile_problem(backend) or (problem_with_cpp() if backend == "inductor" else None)
+
+
+def _await_memory(request: Request) -> DevicesUnavailableError | None:
+    """Wait until the host has `min_free`, or return why it has not."""
+    give_up = time.monotonic() + request.timeout
+    while True:
+        total, free = host_memory()
+        needed = request.min_free.of(total) or 0
+        if total is None or free is None:
+            reason, could_fit = "its free memory is unknown, so min_free cannot be checked", False
+        elif free < needed:
+            reason, could_fit = (
+                f"{format_bytes(free)} free, and {request.min_free} is needed",
+                needed <= total,
+            )
+        else:
+            return None
+        if not could_fit or time.monotonic() >= give_up:
+            break
+        time.sleep(_POLL_SECONDS)
+    error = DevicesUnavailableError if could_fit else ImpossibleRequestError
+    remedy = "wait with timeout=" if could_fit else "leave it out"
+    return error(f"The CPU is not usable: {reason}. Lower min_free, or {remedy}.", {0: reason})
 
 
 @functools.cache

@@ -17,9 +17,9 @@ from ..utilities.vendors.choice import cuda_vendor
 from . import torch_internals
 from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties, Problem
+from .finding import find_on, request_for
 from .lazy_torch import torch
 from .native import NativeAccelerator
-from .search import find_on_cuda
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -64,7 +64,7 @@ class CUDAAccelerator(NativeAccelerator):
         return num_cuda_devices()
 
     def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
-        return find_on_cuda(num_devices, options)
+        return find_on(cuda_vendor(), request_for(num_devices, options))
 
     def setup_device(self, device: torch.device) -> None:
         self._check_runs(self.device(device).index)

@@ -31,8 +31,9 @@ def keeping_own() -> Iterator[None]:
 
 
 def request_for(num_devices: int, options: SearchOptions) -> Request:
-    check_options("find_usable_devices", options, SearchOptions.__annotations__)
-    request = parse_request(LEASE, num_devices, **{"hold": DEFAULT_HOLD, **options})
+    check_options("The search", options, SearchOptions.__annotations__)
+    with_defaults: SearchOptions = {"hold": DEFAULT_HOLD, **options}
+    request = parse_request(LEASE, num_devices, **with_defaults)
     return request._replace(torch_fit=TorchFit.REQUIRED, keeps_own=_keeps_own.get())
 
 
@@ -45,4 +46,4 @@ def find_by_asking(accelerator: Accelerator, request: Request) -> list[int]:
     """Search among devices that only their accelerator can describe."""
     from .vendor.generic import GenericVendor
 
-    return find_on(GenericVendor.for_search(accelerator, request), request) if request.size else []
+    return find_on(GenericVendor.for_search(accelerator, request), request)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from ..utilities.launchers import current_rank
 from ..utilities.launchers.seats import seat_of
+from .finding import keeping_own
 from .lazy_torch import torch
 from .local_rank import searched_index
 from .once import warn_once
 from .options import SearchOptions, check_options
-from .search import find_on_cuda
 
 if TYPE_CHECKING:
     from .accelerator import Accelerator
@@ -32,9 +32,8 @@ def select_device(accelerator: Accelerator, options: SearchOptions) -> torch.dev
 
 def _choose(accelerator: Accelerator, options: SearchOptions) -> int:
     def find(count: int) -> list[int]:
-        if accelerator.device_type == "cuda":
-            return find_on_cuda(count, options, keeps_own=True)
-        return accelerator.find_usable_devices(count, **options)
+        with keeping_own():
+            return accelerator.find_usable_devices(count, **options)
 
     if accelerator.device_type == "cpu":  # Any number of ranks may share it.
         return find(1)[0]

@@ -19,7 +19,6 @@ from .search.state import state
 from .search.waiting import acquire, granted
 from .vendors.base import Vendor
 from .vendors.choice import AUTO, CPU, candidates, cpu_variables, cuda_vendor, parse_name_or_preset
-from .vendors.device import ProblemKind
 
 if TYPE_CHECKING:
     from .search.listing import DeviceInfo
@@ -51,8 +50,7 @@ def on_first_vendor(vendors: Iterable[Vendor], search: Callable[[Vendor], _Resul
             if vendor not in absences:
                 return search(vendor)
         except ValueError as error:
-            problem = known_inventory(vendor).problem
-            if problem is None or problem.kind is not ProblemKind.ABSENT:
+            if not known_inventory(vendor).is_absent:
                 raise
             absences[vendor] = error
     raise absences[vendor]
@@ -107,11 +105,11 @@ def reserve_devices(
 
 def list_devices(accelerator: str | None = None) -> list[DeviceInfo]:
     """Return the devices of one accelerator or of all, as `list_cuda_devices` does. The CPU is not listed."""
-    from .search.listing import describe_devices  # A search need not pay for dataclasses.
-    from .search.overview import survey_all, survey_named
+    from .search.overview import devices_in, survey_all, survey_named  # A search need not pay for these.
 
-    surveys = survey_all() if accelerator is None else survey_named(parse_name_or_preset(accelerator))
-    return [device for vendor, plan in surveys.items() for device in describe_devices(vendor, plan)]
+    return devices_in(
+        survey_all() if accelerator is None else survey_named(parse_name_or_preset(accelerator))
+    )
 
 
 def release_devices() -> None:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, TypeVar
 from ..accelerator import Accelerator, Device
 from ..amp.dtypes import Context
 from ..descriptions import DeviceMemory, DeviceProperties
+from ..finding import find_on, request_for
 from ..lazy_torch import torch
-from ..search import find_by_free_memory
 from . import dxcore, package
 from .autograd import keep_backward_working
 from .heap import Heap
+from .vendor import DirectMLVendor
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,7 +46,8 @@ class DirectMLAccelerator(Accelerator):
         return package.load().devices
 
     def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
-        return find_by_free_memory(self, _by_preference(), num_devices, **options)
+        request = request_for(num_devices, options)
+        return find_on(DirectMLVendor.for_search(self, request), request)
 
     def setup_device(self, device: torch.device) -> None:
         super().setup_device(device)

@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     listing = command("list", "listing", "show every device, who is on it, and the queue")
-    find = command("find", "find", "print a CUDA_VISIBLE_DEVICES mask of usable GPUs")
+    find = command("find", "find", "print a mask of usable GPUs, as for CUDA_VISIBLE_DEVICES")
     run = command("run", "run", "wait for GPUs, reserve them, and run a command on them")
     doctor = command("doctor", "doctor", "check which backends work here, and say why not")
     command("redirect", "redirect", "run a CUDA-only script on another device")
@@ -92,17 +92,24 @@ def _parser() -> argparse.ArgumentParser:
         searching.add_argument(
             "-n", type=_count, default=1, help="how many GPUs, or all that are usable (default 1)"
         )
+        searching.add_argument(
+            "--accelerator",
+            metavar="NAME",
+            default="auto",
+            help="cuda, rocm, xpu, cpu and so on (default: the first vendor that has GPUs)",
+        )
         searching.add_argument("--model", metavar="NAME", help="only this model, as in A100 or 'A100,H100'")
         searching.add_argument("--min-free", metavar="SIZE", help="free memory on each, as in 20G or 90%%")
         searching.add_argument(
             "--allow-busy", action="store_true", help="take an occupied GPU if no other is left"
         )
     run.add_argument("--budget", metavar="SIZE", help="share each GPU with other jobs, using this much")
-    run.add_argument("--name", help="what others see the job as (default: its program)")
+    run.add_argument("--name", help="what others see the job as (default: its script)")
     run.add_argument("--timeout", metavar="TIME", help="give up after, say, 90s or 2h (default: never)")
     run.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="run through no shell"
     )
+    listing.add_argument("--watch", action="store_true", help="redraw every second, until Ctrl-C")
     for reporting in (listing, find, doctor):
         reporting.add_argument("--json", action="store_true", help="print JSON")
     return parser

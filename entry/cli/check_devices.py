@@ -1,4 +1,4 @@
-"""The doctor's checks of one vendor's driver, mask and devices."""
+"""The doctor's checks of each vendor's driver, mask and devices."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ..utilities.search import holdings
 from ..utilities.search.holding import Grant
 from ..utilities.search.scanning import scan
 from ..utilities.search.waiting import acquire
+from ..utilities.system.host import torch_build
 from ..utilities.vendors.base import Scan, Vendor
+from ..utilities.vendors.choice import cuda_vendor, installed_hardware
 from ..utilities.vendors.device import Device, Inventory
 from ..utilities.vendors.findings import ABSENT, FAULT, NOTE, Finding
 
@@ -22,22 +24,38 @@ from ..utilities.vendors.findings import ABSENT, FAULT, NOTE, Finding
 class Examination(NamedTuple):
     findings: list[Finding]
     has_devices: bool
-    ordinals: list[int]  # One device of each model, on which torch may be tried.
+    ordinals: dict[str, list[int]]  # By accelerator: one device of each model, on which torch may be tried.
 
 
 @contextmanager
-def examine(vendor: Vendor) -> Iterator[Examination]:
+def examine_hardware() -> Iterator[Examination]:
     """The devices to try stay claimed inside the block, so that the trial disturbs no job. No others do."""
-    inventory, proven = _probe(vendor, scan(vendor, Scan(hidden_too=True)))
-    findings = [*vendor.check(inventory), *_check_health(inventory)]
+    inventories = _inventories()
+    has_devices = any(inventory.devices for inventory in inventories.values())
+    result = Examination([], has_devices, {vendor.accelerator: [] for vendor in inventories})
     with ExitStack() as claims:
-        obstacle = _why_torch_cannot_be_tried(vendor, inventory, findings)
-        samples = [] if obstacle else _claim_one_of_each_model(vendor, proven, claims)
-        if not (obstacle or samples):
-            text = "torch was not tried, as no GPU can be had. Run this again when one is free."
-            obstacle = Finding(vendor.accelerator, NOTE, text)
-        findings += [obstacle] if obstacle else []
-        yield Examination(findings, bool(inventory.devices), sorted(each.ordinal or 0 for each in samples))
+        for vendor, scanned in inventories.items():
+            inventory, proven = _probe(vendor, scanned)
+            findings = [*vendor.check(inventory), *_check_health(inventory)]
+            others = [other for other, found in inventories.items() if other is not vendor and found.visible]
+            obstacle = _why_torch_cannot_be_tried(vendor, inventory, findings, others)
+            samples = [] if obstacle else _claim_one_of_each_model(vendor, proven, claims)
+            if not (obstacle or samples):
+                text = "torch was not tried, as no GPU can be had. Run this again when one is free."
+                obstacle = Finding(vendor.accelerator, NOTE, text)
+            findings += [obstacle] if obstacle else []
+            whose = f"{vendor.name}: " if len(inventories) > 1 else ""
+            result.findings.extend(each._replace(message=whose + each.message) for each in findings)
+            result.ordinals[vendor.accelerator] += sorted(each.ordinal or 0 for each in samples)
+        yield result
+
+
+def _inventories() -> dict[Vendor, Inventory]:
+    """Scan the vendors that are here. If none of them serves "cuda", torch's own says why not."""
+    scanned = {vendor: scan(vendor, Scan(hidden_too=True)) for vendor in installed_hardware()}
+    here = {vendor: inventory for vendor, inventory in scanned.items() if not inventory.is_absent}
+    has_cuda = any(vendor.accelerator == "cuda" for vendor in here)
+    return here if has_cuda else {cuda_vendor(): scanned[cuda_vendor()], **here}
 
 
 def _probe(vendor: Vendor, inventory: Inventory) -> tuple[Inventory, Sequence[Device]]:
@@ -83,10 +101,22 @@ def _check_health(inventory: Inventory) -> Iterator[Finding]:
 
 
 def _why_torch_cannot_be_tried(
-    vendor: Vendor, inventory: Inventory, findings: Sequence[Finding]
+    vendor: Vendor, inventory: Inventory, findings: Sequence[Finding], others: Sequence[Vendor]
 ) -> Finding | None:
-    if inventory.visible and (reason := AcceleratorRegistry.get(vendor.accelerator).unavailable_reason()):
-        return Finding(vendor.accelerator, FAULT, reason)
+    if inventory.visible and (reason := _problem_with_torch(vendor)):
+        # One build of torch drives one vendor, and the processor's graphics are rarely meant for it.
+        is_no_loss = all(device.integrated for device in inventory.visible) and vendor is not cuda_vendor()
+        is_no_loss = is_no_loss or not all(map(_problem_with_torch, others))
+        return Finding(vendor.accelerator, NOTE if is_no_loss else FAULT, reason)
     if not inventory.visible or any(each.check == "driver" and each.status == FAULT for each in findings):
         return Finding(vendor.accelerator, ABSENT, "torch can use no GPU, for the reason above.")
     return None
+
+
+def _problem_with_torch(vendor: Vendor) -> str | None:
+    if vendor.accelerator == "cuda" and vendor is not cuda_vendor():
+        version = torch_build().version
+        installed = f"torch {version} was built without {vendor.runtime}" if version else "torch is missing"
+        return f"There is a GPU, but {installed}. Install a {vendor.runtime} build of torch."
+    reason: str | None = AcceleratorRegistry.get(vendor.accelerator).unavailable_reason()
+    return reason

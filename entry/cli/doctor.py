@@ -10,14 +10,12 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points, version
 
 from ..accelerators.registry import ENTRY_POINT_GROUP, AcceleratorRegistry
-from ..utilities.system.children import Child, Children, Message
+from ..utilities.system.children import TORCH_IMPORT_SECONDS, Child, Children, Message
 from ..utilities.system.host import torch_build
-from ..utilities.vendors.choice import cuda_vendor
 from ..utilities.vendors.findings import ABSENT, FAULT, OK, Finding
-from .check_devices import examine
+from .check_devices import examine_hardware
 from .check_ledger import check_ledger
 
-_TORCH_IMPORT_SECONDS = 90  # On top of the driver's deadline: a network file system can be that slow.
 _REPORTED_VARIABLES = (
     "ANYDEVICE_ACCELERATOR",
     "ANYDEVICE_DIR",
@@ -29,18 +27,19 @@ _REPORTED_VARIABLES = (
     "ONEAPI_DEVICE_SELECTOR",
     "ROCR_VISIBLE_DEVICES",
     "ZE_AFFINITY_MASK",
+    "ZE_FLAT_DEVICE_HIERARCHY",
 )
 
 
 def main(options: Namespace) -> int:
     plugins = [plugin.name for plugin in entry_points(group=ENTRY_POINT_GROUP)]
     trials: dict[str, Message] = {name: {} for name in (*AcceleratorRegistry._entries, *plugins)}
-    with examine(cuda_vendor()) as cuda:
-        if cuda.ordinals:
-            trials["cuda"] = {"ordinals": cuda.ordinals}
-        else:
-            del trials["cuda"]
-        findings = [*cuda.findings, *_run_trials(trials), check_ledger(matters=cuda.has_devices)]
+    with examine_hardware() as hardware:
+        for accelerator, ordinals in hardware.ordinals.items():
+            trials[accelerator] = {"ordinals": ordinals}
+            if not ordinals:
+                del trials[accelerator]
+        findings = [*hardware.findings, *_run_trials(trials), check_ledger(matters=hardware.has_devices)]
     is_healthy = all(finding.status != FAULT for finding in findings)
     system = {
         "anydevice": version("anydevice"),
@@ -64,7 +63,7 @@ def _run_trials(trials: Mapping[str, Message]) -> list[Finding]:
     """Give each backend its own child, so that a crash or a hang harms no other's result."""
     results: dict[str, Finding] = {}
     with Children() as children:
-        limit = children.seconds_left = children.seconds_left + _TORCH_IMPORT_SECONDS
+        limit = children.seconds_left = children.seconds_left + TORCH_IMPORT_SECONDS
         names: dict[Child, str] = {
             children.start(f"{__package__}.trial").send({"backend": name, **request}): name
             for name, request in trials.items()

@@ -3,77 +3,66 @@
 from __future__ import annotations
 
 import json
-import time
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..accelerators.accelerator import Accelerator
-from ..accelerators.registry import AcceleratorRegistry
 from ..utilities.claims.record import Record
 from ..utilities.policy.queue import waiting
-from ..utilities.search.listing import DeviceInfo, describe_devices, survey
-from ..utilities.vendors.choice import cuda_vendor
+from ..utilities.search.listing import DeviceInfo
+from ..utilities.search.overview import Surveys, devices_in, follow, problem_in, survey_all
+
+_WATCH_SECONDS = 1.0
+
+
+class Listing(NamedTuple):
+    devices: list[DeviceInfo]
+    queue: list[dict[str, Any]]
+    problem: str | None
 
 
 def main(options: Namespace) -> int:
-    plan = survey(cuda_vendor())
-    devices = describe_devices(cuda_vendor(), plan)
-    problem = plan.inventory.problem
-    has_cuda_devices = bool(devices)
-    devices += _other_devices(plugins=not devices)
-    queue = list(map(_describe_waiter, waiting(plan.records)))
-    # Someone with another vendor's GPU need not hear that they have no NVIDIA driver.
-    text = problem.text if problem and (has_cuda_devices or problem.is_fault or not devices) else None
-    if options.json:
-        print(json.dumps({"devices": list(map(asdict, devices)), "queue": queue, "problem": text}, indent=2))
+    surveys = survey_all()
+    if options.watch:
+        with closing(follow(surveys, _WATCH_SECONDS)) as updates:
+            _watch(map(_listing_of, updates), options.json)
+    elif options.json:
+        print(_as_json(_listing_of(surveys), indent=2))
     else:
-        from .table import print_listing
+        from .screen import print_listing
 
-        print_listing(devices, queue, text)
+        print_listing(_listing_of(surveys))
     return 0
 
 
-def _other_devices(plugins: bool) -> Iterator[DeviceInfo]:
-    """Plug-ins may import torch, which a machine with NVIDIA's GPUs is spared."""
-    for name in list(AcceleratorRegistry if plugins else AcceleratorRegistry._entries):
-        if name in ("cuda", "cpu"):
-            continue
-        try:
-            accelerator = AcceleratorRegistry.get(name)
-            count = accelerator.auto_device_count() if accelerator.is_available() else 0
-        except Exception as error:
-            yield DeviceInfo(accelerator=name, index=None, status="unhealthy", reason=str(error))
-        else:
-            yield from (_describe_device(name, accelerator, index) for index in range(count))
+def _watch(listings: Iterator[Listing], as_json: bool) -> None:
+    if not as_json:
+        from .screen import redraw
+
+        redraw(listings)
+        return
+    for listing in listings:
+        print(_as_json(listing), flush=True)
 
 
-def _describe_device(name: str, accelerator: Accelerator, index: int) -> DeviceInfo:
-    try:
-        properties, memory = accelerator.properties(index), accelerator.memory(index)
-    except Exception as error:
-        return DeviceInfo(accelerator=name, index=index, status="unhealthy", reason=str(error))
-    # An estimate leaves out other processes, and so says nothing here.
-    free = None if memory.estimated else memory.free
-    return DeviceInfo(
-        accelerator=name,
-        index=index,
-        name=properties.name,
-        total_memory=memory.total,
-        used_memory=None if free is None or memory.total is None else memory.total - free,
-        free_memory=free,
-        shared_memory=bool(properties.integrated),
-        status="usable",
-    )
+def _listing_of(surveys: Surveys) -> Listing:
+    plan = next(iter(surveys.values()))  # All vendors share one ledger.
+    queue = [_describe_waiter(ticket, plan.caller.now) for ticket in waiting(plan.records)]
+    return Listing(devices_in(surveys), queue, problem_in(surveys))
 
 
-def _describe_waiter(ticket: Record) -> dict[str, Any]:
+def _as_json(listing: Listing, indent: int | None = None) -> str:
+    return json.dumps(listing._asdict(), default=asdict, indent=indent)
+
+
+def _describe_waiter(ticket: Record, now: float) -> dict[str, Any]:
     return {
         "user": ticket.user,
         "program": ticket.program,
         "pid": ticket.pid,
         "since": ticket.created,
         "num_devices": ticket.size,
-        "stopped": ticket.is_stopped(time.time()),
+        "stopped": ticket.is_stopped(now),
     }

@@ -5,12 +5,13 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 
+from ..utilities.api import on_first_vendor
 from ..utilities.policy.request import ALL, Request, parse_request
 from ..utilities.policy.words import Spelling
 from ..utilities.search.holding import Grant
 from ..utilities.search.waiting import acquire, granted
 from ..utilities.units import parse_seconds, parse_size
-from ..utilities.vendors.choice import cuda_vendor
+from ..utilities.vendors.choice import candidates
 from .status import status
 
 
@@ -34,6 +35,11 @@ def request_from(
     )
 
 
-def search(request: Request, wait: str, command: Sequence[str] = (), name: str | None = None) -> Grant:
+def search(
+    accelerator: str, request: Request, wait: str, command: Sequence[str] = (), name: str | None = None
+) -> Grant:
     """`wait` is how this command is told to wait."""
-    return granted(acquire(cuda_vendor(), request, status, command, name), Spelling(wait, "--allow-busy"))
+    outcome = on_first_vendor(
+        candidates(accelerator), lambda vendor: acquire(vendor, request, status, command, name)
+    )
+    return granted(outcome, Spelling(wait, "--allow-busy"))

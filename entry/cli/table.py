@@ -1,76 +1,104 @@
-"""Draw the listing. Every cell is `Text`, so that a name is never read as markup."""
+"""Lay the listing out, one line a device where that fits. All is `Text`, so no name is read as markup."""
 
 from __future__ import annotations
 
-import os
+import re
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from ..utilities.search.listing import DeviceInfo
 from ..utilities.system.processes import printable
-from ..utilities.units import GIB, format_bytes, format_seconds, plural
+from ..utilities.units import GIB, format_seconds, plural
+from .who import notes_on
+
+if TYPE_CHECKING:
+    from .listing import Listing
 
 _COLOURS = {"usable": "green", "occupied": "yellow", "reserved": "magenta", "unhealthy": "red"}
+_HEADINGS = ("torch", "smi", "name", "GiB", "load", "status")
+_RIGHT_ALIGNED = ("smi", "GiB", "load")
+_BRAND = re.compile(r"^(NVIDIA (GeForce )?|AMD (Instinct |Radeon (?=RX|PRO))?|Intel\(R\) )|\((R|TM)\)")
 _BAR_CELLS = 10
-_TABLE_COLUMNS = 100  # Below this width, each device gets a few lines instead of a row.
-_PIPE_COLUMNS = 400
+_ROOMY_COLUMNS = 110  # From this width on there are bars, whole names and wider gaps.
+_LEAST_FOR_NOTES = 24  # With less room beside the figures, the notes go under them.
 
 
-def print_listing(
-    devices: Sequence[DeviceInfo],
-    queue: Sequence[dict[str, Any]],
-    problem: str | None,
-) -> None:
-    console = Console()
-    if not console.is_terminal and "COLUMNS" not in os.environ:
-        console.width = _PIPE_COLUMNS  # So that grep finds a GPU's whole status on its line.
-    rows = [_row(device, console.options.ascii_only) for device in devices]
-    if rows and console.width >= _TABLE_COLUMNS:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for heading in ("torch", "smi", "name", "memory (GiB)", "load", "who", "status"):
-            table.add_column(heading, no_wrap=heading not in ("name", "who", "status"), overflow="fold")
-        for row in rows:
-            table.add_row(*row)
-        console.print(table)
-    else:
-        for index, smi, name, memory, load, who, status in rows:
-            console.print(Text.assemble((index.plain, "bold"), "  smi ", smi, "  ", name))
-            for line in (Text.assemble(memory, " GiB  load ", load), *who.split(), status):
-                if line:
-                    console.print(Text.assemble("  ", line))
-    if problem:
-        console.print(Text(problem))
-    if queue:
-        console.print(Text("\nQueue", style="bold"))
-    for place, waiter in enumerate(queue, start=1):
-        owner = f"{waiter['user']} ({waiter['program']}, pid {waiter['pid']})"
-        waited = format_seconds(time.time() - waiter["since"])
-        wait = f"{plural(waiter['num_devices'], 'GPU')}, waiting for {waited}"
-        console.print(Text(f"{place:3}  {owner}: {wait}{', stopped' if waiter['stopped'] else ''}"))
+def draw(listing: Listing, console: Console) -> list[Text]:
+    lines = list(_table(listing.devices, console)) if listing.devices else []
+    if listing.problem:
+        lines += map(Text, listing.problem.splitlines())
+    if listing.queue:
+        lines += [Text(), Text("Queue", style="bold")]
+    return lines + [_waiter(place, waiter) for place, waiter in enumerate(listing.queue, start=1)]
 
 
-def _row(device: DeviceInfo, ascii_only: bool) -> list[Text]:
-    status = Text(device.status, style=_COLOURS.get(device.status, "dim"))
-    if device.reason:
-        status = Text.assemble(status, f": {device.reason.removeprefix(device.status + ' ')}")
+def _table(devices: Sequence[DeviceInfo], console: Console) -> Iterator[Text]:
+    is_roomy = console.width >= _ROOMY_COLUMNS
+    bar = ("#-" if console.options.ascii_only else "█░") if is_roomy else None
+    heading, *rows = _aligned([_cells(device, bar) for device in devices], gap=2 if is_roomy else 1)
+    is_beside = console.width - heading.cell_len >= _LEAST_FOR_NOTES
+    yield Text.assemble(heading, "who" if is_beside else "", style="bold")
+    has_several_vendors = len({device.vendor for device in devices}) > 1
+    for vendor, group in groupby(zip(devices, rows, strict=True), key=lambda pair: pair[0].vendor):
+        if has_several_vendors:
+            yield Text(printable(vendor or ""), style="bold")
+        for device, row in group:
+            indent = heading.cell_len if is_beside else 2
+            notes = _fitted(device, console, console.width - indent)
+            yield row + notes.pop(0) if is_beside and notes else row
+            yield from (Text(" " * indent) + note for note in notes)
+    for reason in dict.fromkeys(device.reason for device in devices if device.status == "hidden"):
+        yield Text(f"hidden: {reason}", style="dim")
+
+
+def _aligned(rows: Sequence[Sequence[Text]], gap: int) -> list[Text]:
+    rows = [list(map(Text, _HEADINGS)), *rows]
+    lines = [Text() for _ in rows]
+    for heading, cells in zip(_HEADINGS, zip(*rows, strict=True), strict=True):
+        width = max(cell.cell_len for cell in cells)
+        for line, cell in zip(lines, cells, strict=True):
+            cell.align("right" if heading in _RIGHT_ALIGNED else "left", width)
+            line.append_text(cell).append(" " * gap)
+    return lines
+
+
+def _fitted(device: DeviceInfo, console: Console, width: int) -> list[Text]:
+    """Say all on one line, or the essentials on one line, or else give each note lines of its own."""
+    for is_brief in (False, True):
+        line = Text("; ").join(notes_on(device, is_brief))
+        if line.cell_len <= width:
+            return [line] if line else []
+    notes = notes_on(device, is_brief=False)
+    if any(note.cell_len > width for note in notes):
+        notes = notes_on(device, is_brief=True)
+    return [line for note in notes for line in _wrapped(note, console, max(width, 1))]
+
+
+def _wrapped(note: Text, console: Console, width: int) -> list[Text]:
+    """Break before a flag rather than inside it."""
+    flags = [found.start() for found in re.finditer(r"(?<= )! ", note.plain)] if note.cell_len > width else []
+    return [line for part in note.divide(flags) for line in part.wrap(console, width)]
+
+
+def _cells(device: DeviceInfo, bar: str | None) -> list[Text]:
+    name, status = printable(device.name or "?"), device.status_unmasked or device.status
+    index = "-" if device.index is None else f"{device.accelerator}:{device.index}"
     return [
-        Text("-" if device.index is None else f"{device.accelerator}:{device.index}"),
+        Text("hidden", style="dim") if device.status == "hidden" else Text(index),
         Text("-" if device.nvml_index is None else str(device.nvml_index)),
-        Text(printable(device.name or "?")),
-        _memory(device, "#-" if ascii_only else "█░"),
+        Text(name if bar else _BRAND.sub("", name)),
+        _memory(device, bar),
         Text("?" if device.utilization is None else f"{device.utilization}%"),
-        Text("\n".join(_users(device))),
-        status,
+        Text(status, style=_COLOURS.get(status, "dim")),
     ]
 
 
-def _memory(device: DeviceInfo, cells: str) -> Text:
+def _memory(device: DeviceInfo, bar: str | None) -> Text:
     total, used = device.total_memory, device.used_memory
     if not total:
         return Text("?")
@@ -79,15 +107,15 @@ def _memory(device: DeviceInfo, cells: str) -> Text:
     size = f"{total / GIB:.0f}{' shared' if device.shared_memory else ''}"
     if used is None:
         return Text(f"?/{size}")
+    if not bar:
+        return Text(f"{used / GIB:.1f}/{size}")
     filled = min(_BAR_CELLS, round(_BAR_CELLS * used / total))
-    bar = (cells[0] * filled, "cyan"), (cells[1] * (_BAR_CELLS - filled), "dim")
-    return Text.assemble(*bar, f" {used / GIB:4.1f}/{size}")
+    cells = (bar[0] * filled, "cyan"), (bar[1] * (_BAR_CELLS - filled), "dim")
+    return Text.assemble(f"{used / GIB:.1f}/{size} ", *cells)
 
 
-def _users(device: DeviceInfo) -> list[str]:
-    lines = []
-    for process in device.processes:
-        who = f"{process.user} {process.program}" if process.program else f"pid {process.pid}"
-        memory = "" if process.memory is None else f" {format_bytes(process.memory)}"
-        lines.append(f"{who}{memory}{' (display)' if process.graphics else ''}")
-    return lines
+def _waiter(place: int, waiter: dict[str, Any]) -> Text:
+    owner = f"{waiter['user']} ({waiter['program']}, pid {waiter['pid']})"
+    waited = format_seconds(time.time() - waiter["since"])
+    wait = f"{plural(waiter['num_devices'], 'GPU')}, waiting for {waited}"
+    return Text(f"{place:3}  {owner}: {wait}{', stopped' if waiter['stopped'] else ''}")

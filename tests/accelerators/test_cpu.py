@@ -4,7 +4,7 @@ import numpy
 import pytest
 import torch
 
-from anydevice.accelerators import DevicesUnavailableError, compiling, cpu, get_accelerator, search
+from anydevice.accelerators import DevicesUnavailableError, compiling, cpu, get_accelerator
 from anydevice.accelerators.once import warn_once
 from anydevice.utilities.system.host import HostMemory
 
@@ -31,7 +31,7 @@ def test_min_free_fails_at_once_or_waits_for_memory(mocker):
     with pytest.raises(DevicesUnavailableError, match="wait with timeout=") as refusal:
         accelerator.find_usable_devices(1, min_free="2G")
     assert refusal.value.reasons == {0: "1.0 GiB free, and 2.0 GiB is needed"}
-    mocker.patch.object(search, "_POLL_SECONDS", 0)
+    mocker.patch.object(cpu, "_POLL_SECONDS", 0)
     memory.side_effect = [HostMemory(8 * GIB, free * GIB) for free in (1, 1, 3)]
     assert accelerator.find_usable_devices(1, min_free="2G", timeout=None) == [0]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..claims.ledger import Ledger
@@ -15,10 +16,12 @@ from ..policy.queue import ahead_of
 from ..policy.request import Request
 from ..policy.words import Standing, standing_of
 from ..system.processes import owner_of, program_of, user_name
+from ..system.scripts import script_of
 from ..vendors.base import Scan, Vendor
 from ..vendors.device import Device, DeviceProcess, Inventory
 from . import holdings, scanning
 from .survey import claimed_ids, read_records
+from .tenants import Flag, claims_over, flags_on, with_live_pid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class ProcessInfo:
     program: str | None
     memory: int | None
     graphics: bool
+    script: str | None = None  # As "train.py" where the program is Python.
+    holder: int | None = None  # The pid of the holder whose claim it runs under.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +67,9 @@ class DeviceInfo:
     holders: tuple[HolderInfo, ...] = ()
     status: str
     reason: str | None = None
+    vendor: str | None = None
+    status_unmasked: str | None = None  # Of a hidden device: its status for those who see it.
+    flags: tuple[Flag, ...] = ()
 
 
 def survey(vendor: Vendor) -> Plan:
@@ -72,7 +80,8 @@ def survey(vendor: Vendor) -> Plan:
 
 
 def newcomers_plan(inventory: Inventory, ledger: Ledger) -> Plan:
-    records, now = read_records(ledger, inventory), time.time()
+    records = [with_live_pid(record, inventory.devices) for record in read_records(ledger, inventory)]
+    now = time.time()
     caller = Caller(now, os.getpid(), ancestors=set(holdings.inherited_tokens()), contexts=inventory.contexts)
     return make_plan(
         Request(size=1), inventory, records, caller, ahead_of(Record(TICKET, created=now), records, now)
@@ -80,40 +89,61 @@ def newcomers_plan(inventory: Inventory, ledger: Ledger) -> Plan:
 
 
 def describe_devices(vendor: Vendor, plan: Plan) -> list[DeviceInfo]:
-    return [_describe(device, _standing(vendor, device, plan), plan) for device in plan.inventory.devices]
+    devices = plan.inventory.devices
+    unmasked = plan
+    if not all(device.permitted for device in devices):
+        whole = plan.inventory._replace(devices=[device._replace(permitted=True) for device in devices])
+        unmasked = make_plan(plan.request, whole, plan.records, plan.caller, plan.ahead)
+    return [_describe(vendor, device, plan if device.permitted else unmasked) for device in devices]
 
 
-def _standing(vendor: Vendor, device: Device, plan: Plan) -> Standing:
-    if device.fault:
-        return Standing("unhealthy", device.fault)
-    if device.divided:
-        return Standing("partitioned", device.divided)
-    if not device.permitted:
+def _describe(vendor: Vendor, device: Device, plan: Plan) -> DeviceInfo:
+    claims = plan.board.claims.get(device.id, ())
+    under = {process.pid: claims_over(process.pid, claims) for process in device.processes}
+    standing, unmasked = _standing(device, plan), None
+    if not (device.permitted or device.fault or device.divided):
         masks = " and ".join(name for name in vendor.masks if name in os.environ)
-        return Standing("hidden", f"by {masks}" if masks else f"{vendor.runtime} does not list it")
-    return standing_of(plan.verdict_on(device), plan.request, plan.caller)
-
-
-def _describe(device: Device, standing: Standing, plan: Plan) -> DeviceInfo:
+        unmasked = standing.status if device.measured or claims else None
+        standing = Standing("hidden", f"by {masks}" if masks else f"{vendor.runtime} does not list it")
     return DeviceInfo(
         accelerator=device.accelerator,
+        vendor=vendor.name,
         index=device.ordinal,
         nvml_index=device.number,
         uuid=device.id or None,
         name=device.name,
         total_memory=device.total,
         used_memory=device.used,
-        free_memory=device.free,
+        free_memory=None if device.estimated else device.free,
         shared_memory=device.unified,
         utilization=device.load,
-        processes=tuple(map(_describe_process, device.processes)),
-        holders=tuple(_describe_holder(claim, device.id) for claim in plan.board.claims.get(device.id, ())),
+        processes=tuple(_describe_process(each, under[each.pid]) for each in device.processes),
+        holders=tuple(_describe_holder(claim, device.id) for claim in claims),
         status=standing.status,
         reason=standing.reason,
+        status_unmasked=unmasked,
+        flags=(*flags_on(device, claims, under, plan.caller.now), *_other_flags(device, plan)),
     )
 
 
-def _describe_process(process: DeviceProcess) -> ProcessInfo:
+def _standing(device: Device, plan: Plan) -> Standing:
+    if device.fault:
+        return Standing("unhealthy", device.fault)
+    if device.divided:
+        return Standing("partitioned", device.divided)
+    return standing_of(plan.verdict_on(device), plan.request, plan.caller)
+
+
+def _other_flags(device: Device, plan: Plan) -> Iterator[Flag]:
+    if device.fault or device.divided:
+        return
+    if waiter := plan.verdict_on(device).kept_for:
+        yield Flag(kind="kept", text=f"kept for {waiter.user} {waiter.program}", pid=waiter.pid)
+    if device.repair:
+        yield Flag(kind="repair", text=f"{device.repair}; reset it when it is idle")
+
+
+def _describe_process(process: DeviceProcess, under: Sequence[Record]) -> ProcessInfo:
     uid = owner_of(process.pid)
     return ProcessInfo(
         pid=process.pid,
@@ -121,6 +151,8 @@ def _describe_process(process: DeviceProcess) -> ProcessInfo:
         program=program_of(process.pid),
         memory=process.memory,
         graphics=is_desktop_program(process),
+        script=script_of(process.pid),
+        holder=(under[-1].pid or None) if under else None,
     )
 
 

@@ -1,28 +1,106 @@
-"""Which vendors a listing covers."""
+"""A listing of several vendors: which it covers, and keeping it up to date."""
 
 from __future__ import annotations
 
+import math
+import time
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack
+
+from ..claims.ledger import Ledger
 from ..policy.plan import Plan
+from ..system.children import Children, driver_timeout
 from ..vendors.base import Vendor
-from ..vendors.choice import CPU, candidates, installed_hardware, installed_others
-from ..vendors.device import ProblemKind
-from .listing import survey
+from ..vendors.choice import CPU, candidates, installed_hardware, installed_others, is_hardware
+from .listing import DeviceInfo, describe_devices, newcomers_plan, survey
+
+Surveys = Mapping[Vendor, Plan]
+
+_BLIND_RESCAN_SECONDS = 3.0
+_SICK_RESCAN_SECONDS = 30.0
 
 
-def survey_all() -> dict[Vendor, Plan]:
+def survey_all() -> Surveys:
     surveys = {vendor: survey(vendor) for vendor in installed_hardware()}
     # Each plug-in costs an import of torch, which a machine with NVIDIA's or AMD's GPUs is spared.
     has_cuda = any(plan.inventory.devices for vendor, plan in surveys.items() if vendor.accelerator == "cuda")
     return surveys | {vendor: survey(vendor) for vendor in installed_others(plugins=not has_cuda)}
 
 
-def survey_named(name: str) -> dict[Vendor, Plan]:
-    """Survey the vendor on which a search under this parsed name would run."""
-    if name == CPU:
-        return {}
+def survey_named(name: str) -> Surveys:
+    """Survey all vendors that serve this accelerator or, for "auto", up to the first that has devices."""
     surveys: dict[Vendor, Plan] = {}
-    for vendor in candidates(name):
+    for vendor in () if name == CPU else candidates(name):
         plan = surveys[vendor] = surveys.get(vendor) or survey(vendor)
-        if plan.inventory.problem is None or plan.inventory.problem.kind is not ProblemKind.ABSENT:
+        if plan.inventory.devices and name != vendor.accelerator:
             break
-    return {vendor: plan}
+    return surveys
+
+
+def devices_in(surveys: Surveys) -> list[DeviceInfo]:
+    """A backend that breaks before it can count its devices gets one entry."""
+    devices = []
+    for vendor, plan in surveys.items():
+        devices += describe_devices(vendor, plan)
+        if (problem := plan.inventory.problem) and problem.is_fault and not is_hardware(vendor):
+            name, reason = vendor.accelerator, problem.text
+            devices.append(
+                DeviceInfo(accelerator=name, vendor=name, index=None, status="unhealthy", reason=reason)
+            )
+    return devices
+
+
+def problem_in(surveys: Surveys) -> str | None:
+    """Say why GPUs are missing. Someone with one vendor's GPU need not hear that they lack another's."""
+    inventories = [plan.inventory for vendor, plan in surveys.items() if is_hardware(vendor)]
+    telling = [each for each in inventories if each.devices or (each.problem and each.problem.is_fault)]
+    if not telling and not any(plan.inventory.devices for plan in surveys.values()):
+        telling = inventories[:1]
+    return "\n".join(each.problem.text for each in telling if each.problem) or None
+
+
+def follow(surveys: Surveys, interval: float) -> Generator[Surveys, None, None]:
+    """Yield the surveys as they stand, for ever. Each vendor that has devices keeps one child."""
+    ledger = Ledger()
+    with ExitStack() as stack:
+        feeds = [_Feed(vendor, plan, stack.enter_context(Children())) for vendor, plan in surveys.items()]
+        while True:
+            yield surveys
+            time.sleep(interval)
+            surveys = {feed.vendor: feed.latest(ledger) for feed in feeds}
+
+
+class _Feed:
+    def __init__(self, vendor: Vendor, plan: Plan, children: Children) -> None:
+        self.vendor, self._children = vendor, children
+        self._start_from(plan)
+
+    def latest(self, ledger: Ledger) -> Plan:
+        now = time.monotonic()
+        readings = self._monitor.news() if self._monitor else []
+        known = {each.id: each for each in readings or () if each.id in self._heard_at}
+        self._heard_at.update(dict.fromkeys(known, now))
+        # Only a scan can tell what has become of a device that falls silent or loses its id.
+        is_silent = self._monitor and now > min(self._heard_at.values()) + driver_timeout()
+        if readings is None or len(known) < len(readings) or is_silent or now >= self._rescan_at:
+            self._children.close()
+            self._start_from(survey(self.vendor))
+        else:
+            devices = self._inventory.devices
+            self._inventory = self._inventory.updated(
+                device.with_reading(known[device.id]) for device in devices if device.id in known
+            )
+        return newcomers_plan(self._inventory, ledger)
+
+    def _start_from(self, plan: Plan) -> None:
+        inventory = self._inventory = plan.inventory
+        healthy = [each for each in inventory.devices if each.measured and not each.fault]
+        self._monitor = self.vendor.monitor(healthy, self._children) if healthy else None
+        self._heard_at = dict.fromkeys((device.id for device in healthy), time.monotonic())
+        is_sick = any(each.fault for each in inventory.devices) or (
+            inventory.problem and inventory.problem.is_fault
+        )
+        wait = _SICK_RESCAN_SECONDS if is_sick else math.inf
+        self._rescan_at = time.monotonic() + (
+            _BLIND_RESCAN_SECONDS if healthy and not self._monitor else wait
+        )

@@ -67,6 +67,10 @@ def user_name(uid: int | None) -> str:
         return f"uid {uid}"
 
 
+def sees_processes() -> bool:
+    return status_of(os.getpid()) is not None
+
+
 def _all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()] if os.path.isdir("/proc") else []
 

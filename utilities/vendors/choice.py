@@ -24,6 +24,10 @@ def hardware(name: str) -> Vendor:
     return vendor
 
 
+def is_hardware(vendor: Vendor) -> bool:
+    return type(vendor).__name__ in _HARDWARE.values()
+
+
 def cuda_vendor() -> Vendor:
     """Return the vendor whose devices the installed torch calls "cuda"."""
     return hardware("amd" if torch_build().hip else "nvidia")

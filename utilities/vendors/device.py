@@ -124,6 +124,10 @@ class Inventory(NamedTuple):
         numbered = [device for device in self.devices if device.ordinal is not None]
         return sorted(numbered, key=lambda device: device.ordinal or 0)
 
+    @property
+    def is_absent(self) -> bool:
+        return self.problem is not None and self.problem.kind is ProblemKind.ABSENT
+
     def updated(self, devices: Iterable[Device]) -> Inventory:
         newer = {device.id: device for device in devices if device.id}
         return self._replace(devices=[newer.get(device.id, device) for device in self.devices])

@@ -87,7 +87,7 @@ def test_list_shows_who_is_on_a_gpu_their_budget_and_the_queue(machine):
     waiter = box.spawn(ANYDEVICE, "run", "--", "true")
     until(lambda: box.listing()["queue"])
     text = box.cli("list").stdout
-    assert "budget 10.0 GiB" in text and f"pid {job.pid}" in text and re.search(r"python\S* 1.4 GiB", text)
+    assert "budget 10.0 GiB" in text and f"pid {job.pid}" in text and "job.py" in text and "1.4 GiB" in text
     assert f"(true, pid {waiter.pid}): 1 GPU, waiting" in text and "\x1b" not in text
 
 
