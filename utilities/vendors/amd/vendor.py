@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...system.children import Children, Message, ask
+from ...system.host import torch_build
 from ..base import Scan, Vendor
 from ..device import Device, Inventory, Problem, ProblemKind
 from ..probing import Outcome, collect_outcomes
@@ -21,6 +22,9 @@ class Amd(Vendor):
     accelerator = "cuda"
     runtime = "ROCm"
     masks = (_CUDA_MASK, _HIP_MASK, _ROCR_MASK)
+
+    def seems_present(self) -> bool:
+        return bool(torch_build().hip)
 
     def scan(self, wanted: Scan) -> Inventory:
         cuda = started_torch(self.accelerator)
