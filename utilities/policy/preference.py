@@ -45,6 +45,8 @@ def preference_of(situation: Situation, request: Request) -> Preference:
 def _tier(situation: Situation, request: Request) -> Tier:
     device, crowded = situation.device, is_crowded(situation)
     wants_again = situation.mine is Mine.IN_USE or (situation.mine is Mine.IDLE and request.keeps_own)
+    # Where leases do not bind, a script that is run twice gets the same device, which may be the faster one.
+    may_be_starting = situation.handed_out and request.leases_bind
     rules = (  # The first that applies decides.
         (Tier.AGAIN, (wants_again or situation.is_job_choice) and not crowded),
         (Tier.MINOR, situation.is_minor),
@@ -53,7 +55,7 @@ def _tier(situation: Situation, request: Request) -> Tier:
         (Tier.INHERITED, situation.parents),
         (Tier.REPAIR, device.repair),
         (Tier.PACKED, situation.reservations),
-        (Tier.STIRRED, situation.handed_out or situation.use.level is Level.LIGHT),
+        (Tier.STIRRED, may_be_starting or situation.use.level is Level.LIGHT),
     )
     return next((tier for tier, applies in rules if applies), Tier.FRESH)
 

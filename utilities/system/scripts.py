@@ -5,19 +5,26 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from .host import read_text
 from .processes import printable, program_of, status_of
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 _SHELLS = ("sh", "bash", "dash", "zsh")
-_LAUNCHERS = ("torchrun", "torch.distributed.run", "accelerate", "deepspeed", "uv", "env", "nohup", "nice")
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "accelerate", "deepspeed")
+_WRAPPERS = (["env"], ["nohup"], ["nice"], ["uv", "run"])
 
 
 def script_in(command: Sequence[str]) -> str | None:
-    """Return the script or module that an interpreter or a launcher is told to run."""
+    """Return the script or module that an interpreter, a launcher or a wrapper is told to run."""
     program, arguments = os.path.basename(command[0]), command[1:]
+    if wrapper := next((each for each in _WRAPPERS if [program, *arguments][: len(each)] == each), None):
+        inner = list(dropwhile(lambda word: "=" in word, command[len(wrapper) :]))
+        # After an option, nothing tells its value from the program.
+        return (
+            None if not inner or inner[0].startswith("-") else script_in(inner) or os.path.basename(inner[0])
+        )
     if _PYTHON.fullmatch(program):
         return _python_script(arguments)
     if program in _SHELLS:
