@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
-from ..utilities.device_parser import parse_indices, whole_number
+from ..utilities.device_parser import parse_indices
 from ..utilities.exceptions import AcceleratorUnavailableError
 from ..utilities.units import plural
-from . import torch_internals
 from .amp import dtypes
 from .amp.dtypes import Context, Precision
 from .descriptions import DeviceMemory, DeviceProperties
-from .device_names import ALIASES, BUILT_IN_NAMES, CHOICES, split_device
+from .device_names import BUILT_IN_NAMES, answers_to, read_index, split_device
 from .lazy_torch import torch
 from .subclasses import InferredDeviceType, overrides
 
@@ -32,9 +29,6 @@ if TYPE_CHECKING:
 Device: TypeAlias = "torch.device | str | int | None"
 
 _Value = TypeVar("_Value")
-
-_serials = map(str, itertools.count())
-_by_serial: weakref.WeakValueDictionary[str, Accelerator] = weakref.WeakValueDictionary()
 
 
 class Accelerator(ABC):
@@ -63,8 +57,7 @@ class Accelerator(ABC):
         # Here, since a subclass written for Lightning does not call our `__init__`.
         self = super().__new__(cls)
         self._devices, self._without_index, self._autocast_dtypes, self._selected = {}, set(), {}, {}
-        self._serial = next(_serials)
-        _by_serial[self._serial] = self
+        self._serial = dtypes.enrol(self)
         return self
 
     def __init__(self, index: int | None = None) -> None:
@@ -173,11 +166,13 @@ class Accelerator(ABC):
         """Return this rank's device, or the default one outside a distributed job."""
         from .local_rank import local_index
 
+        if self._selected:  # Ranks that searched together may be on any devices.
+            return self.device()
         return self.device(local_index(self.name(), self.auto_device_count(), os.environ))
 
     def owns(self, device: torch.device | str) -> bool:
         """Say whether a device is of this backend's kind."""
-        return self._answers_to(split_device(device)[0])
+        return answers_to(self, split_device(device)[0])
 
     def setup_device(self, device: torch.device) -> None:
         """Make a device current. Raises `ValueError` for one of another kind."""
@@ -281,7 +276,7 @@ class Accelerator(ABC):
 
         "fastest" is the same, except that a CPU without native bfloat16 stays in float32.
         """
-        chosen = _prepared_dtype(self._serial, dtype)
+        chosen = dtypes.prepared_dtype(self._serial, dtype)
         if chosen is torch.float32:
             return torch.autocast(self.device_type, enabled=False)
         return torch.autocast(self.device_type, dtype=chosen)
@@ -290,7 +285,7 @@ class Accelerator(ABC):
         """Return the scaler that goes with `autocast(dtype)`. It is active only for float16."""
         from .amp.scaler import GradScaler, PortableGradScaler
 
-        if _prepared_dtype(self._serial, dtype) is not torch.float16:
+        if dtypes.prepared_dtype(self._serial, dtype) is not torch.float16:
             return torch.amp.GradScaler(self.device_type, enabled=False)
         return (GradScaler if self.runs_torch_scaler() else PortableGradScaler)(self.device_type)
 
@@ -346,43 +341,9 @@ class Accelerator(ABC):
             for index in range(self.auto_device_count()):
                 self.empty_cache(index)
 
-    def _answers_to(self, kind: str) -> bool:
-        return kind == self.device_type or self.name() in (kind, ALIASES.get(kind))
-
     def _index(self, device: Device) -> int:
         """Return the index that a `device` argument means. It may be past the last device."""
         if device is None:
             return self.current_index() if self._default_index is None else self._default_index
-        index = whole_number(device)
-        if index is None:
-            kind, index = split_device(device)
-            if not self._answers_to(kind):
-                remedy = (
-                    f"Use get_accelerator({str(device)!r}) for that one."
-                    if kind.isidentifier() and kind not in CHOICES
-                    else f"Give an int, or a string such as '{self.name()}:0'."
-                )
-                raise ValueError(
-                    f"{type(self).__name__} drives {self.device_type} devices, not {str(device)!r}. {remedy}"
-                )
-            return self._index(index)
-        if index < 0:
-            raise ValueError(f"The device index {index} is negative. The first device is 0.")
-        return index
-
-
-@torch_internals.constant_when_compiled
-def _prepared_dtype(serial: str, request: Precision) -> torch.dtype:
-    """Return `autocast_dtype(request)`, with autocast ready for it.
-
-    torch.compile calls this instead of tracing it, and passes only constants: hence the serial number.
-    """
-    accelerator = _by_serial[serial]
-    try:
-        return accelerator._autocast_dtypes[request, accelerator._index(None)]
-    except (KeyError, TypeError):  # The second for an unhashable request, which is refused below.
-        pass
-    dtype = accelerator.autocast_dtype(request)
-    dtypes.prepare(accelerator.device_type)
-    accelerator._autocast_dtypes[request, accelerator._index(None)] = dtype
-    return dtype
+        index = read_index(device, self)
+        return self._index(None) if index is None else index

@@ -72,7 +72,11 @@ class _Registry(Mapping[str, dict[str, Any]]):
         def add(factory: _Factory) -> _Factory:
             if not callable(factory):
                 raise TypeError(f"Register the class of the accelerator {key!r}, not {factory!r:.60}.")
-            _give_name(factory, key)
+            # A class that is registered twice keeps its first name.
+            if _is_backend(factory) and all(
+                each["accelerator"] is not factory for each in self._entries.values()
+            ):
+                factory._registered_name = key
             self._entries[key] = {
                 "accelerator": factory,
                 "accelerator_name": key,
@@ -149,12 +153,6 @@ class _Registry(Mapping[str, dict[str, Any]]):
                     f"{type(error).__name__}: {error}. Repair or uninstall its package."
                 )
                 warn(self._broken[_key(plugin.name)])
-
-
-def _give_name(factory: object, name: str) -> None:
-    """A class that is registered twice keeps its first name."""
-    if _is_backend(factory) and not vars(factory).get("_registered_name"):
-        factory._registered_name = name
 
 
 def _is_backend(value: object) -> TypeGuard[type[Accelerator]]:

@@ -35,9 +35,9 @@ def _copy(accelerator: Accelerator, tensor: torch.Tensor, device: torch.device) 
     if source == device:
         return tensor
     dtype = accelerator.stored_dtype(tensor.dtype, device)
-    plugin = torch_internals.plugin_device_type()
-    # torch cannot copy between two vendors, and between two DirectML adapters it has given zeros.
-    if source.type != device.type or source.type == plugin or dtype is not tensor.dtype:
+    # torch cannot copy between two vendors, and between two DirectML adapters it gives zeros.
+    is_direct = source.type == device.type != torch_internals.plugin_device_type() and dtype is tensor.dtype
+    if source.type != "cpu" and not is_direct:
         tensor = tensor.cpu()
     if dtype is not tensor.dtype:
         warn_once(
@@ -45,9 +45,9 @@ def _copy(accelerator: Accelerator, tensor: torch.Tensor, device: torch.device) 
             f"{dtype}. Convert them yourself to avoid this warning."
         )
         tensor = tensor.to(dtype)
-    # Only these order later work after the copy, and keep pinned memory until it is done.
-    need_not_wait = device.type in ("cuda", "xpu") and tensor.layout is torch.strided and tensor.is_pinned()
-    return tensor.to(device, non_blocking=need_not_wait)
+    # CUDA runs later work after the copy, and holds on to the source. Toward the CPU or MPS, not waiting
+    # gives garbage.
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 class _Transfer:

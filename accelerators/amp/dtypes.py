@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 Precision: TypeAlias = "torch.dtype | Literal['fastest'] | None"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_serials = map(str, itertools.count())
+_by_serial: weakref.WeakValueDictionary[str, Accelerator] = weakref.WeakValueDictionary()
 
 
 class Context(Protocol):
@@ -58,8 +63,29 @@ def choose(accelerator: Accelerator, request: Precision) -> torch.dtype:
     return dtype
 
 
-def prepare(device_type: str) -> None:
-    if device_type == torch_internals.plugin_device_type():
+def enrol(accelerator: Accelerator) -> str:
+    """Return the serial number by which `prepared_dtype` knows an instance."""
+    serial = next(_serials)
+    _by_serial[serial] = accelerator
+    return serial
+
+
+@torch_internals.constant_when_compiled
+def prepared_dtype(serial: str, request: Precision) -> torch.dtype:
+    """Return `autocast_dtype(request)`, with autocast ready for it.
+
+    torch.compile calls this instead of tracing it, and passes only constants: hence the serial number.
+    """
+    accelerator = _by_serial[serial]
+    key = request, accelerator._index(None)
+    try:
+        return accelerator._autocast_dtypes[key]
+    except (KeyError, TypeError):  # The second for an unhashable request, which is refused below.
+        pass
+    dtype = accelerator.autocast_dtype(request)
+    if accelerator.device_type == torch_internals.plugin_device_type():
         from .kernels import register_kernels
 
         register_kernels()
+    accelerator._autocast_dtypes[key] = dtype
+    return dtype

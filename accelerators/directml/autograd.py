@@ -21,11 +21,9 @@ def keep_backward_working(device: torch.device) -> None:
 @functools.cache
 def _has_no_thread(device: torch.device) -> bool:
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(True):
-        leaf = torch.ones(1, dtype=torch.float32, device="cpu").to(device).requires_grad_()
         try:
+            leaf = torch.ones(1, dtype=torch.float32, device="cpu").to(device).requires_grad_()
             leaf.backward(leaf.detach())
-        except RuntimeError as error:
-            if "device_ready_queues_" in str(error):
-                return True
-            raise
+        except RuntimeError as error:  # Any other, as after a fork, is no reason to stop inference.
+            return "device_ready_queues_" in str(error)
     return False

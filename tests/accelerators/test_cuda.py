@@ -23,6 +23,10 @@ def test_nothing_starts_before_setup_and_only_the_chosen_gpu_after_it(machine):
         tensor = torch.empty(2**28, dtype=torch.uint8, device=device)
         acc.synchronize(), acc.synchronize(device), acc.empty_cache(), acc.empty_cache(device)
         say(acc.memory(device).allocated)
+        with mock.patch.object(torch.Tensor, "to", autospec=True, side_effect=torch.Tensor.to) as copy:
+            get_accelerator("cpu").to(acc.to(torch.ones(1), device))
+        say([call.kwargs["non_blocking"] for call in copy.call_args_list])
+        acc.to(torch.nn.LazyLinear(1), device)
         say(attempt(acc.setup_device, torch.device("cpu")))
         acc.setup_device(device), get_accelerator("cuda").setup_device(device)
         say([str(acc.current_device()), acc.find_usable_devices(1)])
@@ -36,6 +40,7 @@ def test_nothing_starts_before_setup_and_only_the_chosen_gpu_after_it(machine):
     assert script.pid not in {event["pid"] for event in box.events()}
     script.resume()
     assert script.hear() == 2**28
+    assert script.hear() == [True, False]
     assert script.hear().startswith("ValueError: CUDAAccelerator drives cuda devices")
     assert script.hear() == ["cuda:2", [2]]
     assert script.hear() == [0, 1]
@@ -113,7 +118,9 @@ def test_select_device_avoids_busy_gpus_and_gives_a_rerun_the_same_one(machine):
                 return pid
             os.environ.update(LOCAL_RANK=number, RANK=number, LOCAL_WORLD_SIZE="2", WORLD_SIZE="2")
             os.environ.update(TORCHELASTIC_RUN_ID="run", MASTER_PORT="1")
-            say([number, *(attempt(lambda: get_accelerator().select_device().index) for _ in range(2))])
+            acc = get_accelerator()
+            calls = acc.select_device, get_accelerator().select_device, acc.local_device
+            say([number, *(attempt(lambda: call().index) for call in calls)])
             os.write(arrivals, b".")
             os.read(gate, 1)
             os._exit(0)
@@ -128,7 +135,7 @@ def test_select_device_avoids_busy_gpus_and_gives_a_rerun_the_same_one(machine):
         other = threading.Thread(target=cell)
         other.start(), other.join()
     """)
-    assert sorted(result.said[:2]) == [["0", 1, 1], ["1", 2, 2]]
+    assert sorted(result.said[:2]) == [["0", 1, 1, 1], ["1", 2, 2, 2]]
     given, first, *reruns, thread = result.said[2:]
     assert given == 3 and reruns == [first] * 2 and len({0, first[0], thread[0]}) == 3
     assert len(set(first)) == len(set(thread)) == 1

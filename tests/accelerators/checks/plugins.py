@@ -66,6 +66,20 @@ def check_a_device_that_torch_knows_needs_no_plugin():
     )
 
 
+def check_the_first_autocast_may_be_inside_a_whole_graph():
+    AcceleratorRegistry.register("vendor", Vendor)
+    accelerator = get_accelerator("vendor")
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def product(x):
+        with accelerator.autocast():
+            return x @ x
+
+    assert product(accelerator.to(torch.ones(1, 1))).dtype is torch.float16
+    with pytest.warns(UserWarning, match="Inductor has no code generator"):
+        assert accelerator.compile(product) is product
+
+
 def check_the_minimal_recipe_draws_random_numbers():
     @AcceleratorRegistry.register("minimal")
     class Minimal(Accelerator):
