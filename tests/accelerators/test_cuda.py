@@ -23,9 +23,12 @@ def test_nothing_starts_before_setup_and_only_the_chosen_gpu_after_it(machine):
         tensor = torch.empty(2**28, dtype=torch.uint8, device=device)
         acc.synchronize(), acc.synchronize(device), acc.empty_cache(), acc.empty_cache(device)
         say(acc.memory(device).allocated)
-        with mock.patch.object(torch.Tensor, "to", autospec=True, side_effect=torch.Tensor.to) as copy:
-            get_accelerator("cpu").to(acc.to(torch.ones(1), device))
-        say([call.kwargs["non_blocking"] for call in copy.call_args_list])
+        class Watched(torch.Tensor):
+            def to(self, device, non_blocking):
+                say([device.type, non_blocking])
+                return super().to(device, non_blocking=non_blocking)
+        acc.to(torch.ones(1).as_subclass(Watched), device)
+        get_accelerator("cpu").to(torch.empty(1, device=device).as_subclass(Watched))
         acc.to(torch.nn.LazyLinear(1), device)
         say(attempt(acc.setup_device, torch.device("cpu")))
         acc.setup_device(device), get_accelerator("cuda").setup_device(device)
@@ -40,7 +43,7 @@ def test_nothing_starts_before_setup_and_only_the_chosen_gpu_after_it(machine):
     assert script.pid not in {event["pid"] for event in box.events()}
     script.resume()
     assert script.hear() == 2**28
-    assert script.hear() == [True, False]
+    assert [script.hear(), script.hear()] == [["cuda", True], ["cpu", False]]
     assert script.hear().startswith("ValueError: CUDAAccelerator drives cuda devices")
     assert script.hear() == ["cuda:2", [2]]
     assert script.hear() == [0, 1]
