@@ -62,7 +62,7 @@ def judge_use(device: Device, context: OwnContext | None = None, kin: Collection
 
 def looks_used(device: Device) -> bool:
     """Say whether its bare figures would make a person ask who is using it."""
-    return (device.used or 0) > _NOISE or (device.load or 0) >= _BUSY_LOAD
+    return (device.used or 0) - device.idle_use > _NOISE or (device.load or 0) >= _BUSY_LOAD
 
 
 def is_desktop_program(process: DeviceProcess) -> bool:
@@ -90,7 +90,7 @@ def _memory_of_others(device: Device, jobs: Collection[DeviceProcess], excused: 
         return of_jobs
     total = device.total or 0
     drawn = sum(process.memory or 0 for process in device.processes if is_desktop_program(process))
-    unlisted = used - excused - of_jobs - drawn
+    unlisted = used - device.idle_use - excused - of_jobs - drawn
     if drives_desktop(device):
         unlisted -= total // 4  # Real desktops hold gigabytes that no process is listed for.
     # Beyond half the card it is a renderer or a game, not a desktop.

@@ -44,6 +44,7 @@ class Device(NamedTuple):
     total: int | None = None
     used: int | None = None  # None where the figure would count the host's cache.
     free: int | None = None
+    idle_use: int = 0  # How much of `used` may be the driver's own, where it has no figure for that.
     estimated: bool = False  # `free` is what one process could have, and says nothing of the others.
     unified: bool = False  # Its memory is the host's.
     holds_cache: bool = False  # The system keeps files in its memory, so `used` tells nothing of jobs.
