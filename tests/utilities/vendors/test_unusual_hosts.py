@@ -1,6 +1,5 @@
 import os
 import signal
-import textwrap
 from pathlib import Path
 
 import fleetsim
@@ -153,58 +152,6 @@ def test_without_locks_a_search_says_so_once_and_a_reservation_raises(machine):
     assert "need Linux" in error and not box.ledger.exists()
     job = box.cli("run", "--", "printenv", "CUDA_VISIBLE_DEVICES")
     assert job.stdout == "0\n" and "has no reservations" in job.stderr
-
-
-# No AMD GPU can be simulated, so this much of a ROCm build of torch is a mock.
-ROCM_TORCH = """
-    import os
-    from types import SimpleNamespace as _Space
-
-    _cards = [0, 1, 2]
-    _upper = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
-    for _name in ("ROCR_VISIBLE_DEVICES", _upper):
-        if _name in os.environ:
-            _cards = [_cards[i] for i in map(int, os.environ[_name].split(",")) if i < len(_cards)]
-    _current = []
-    cuda = _Space(
-        is_available=lambda: bool(_cards),
-        init=lambda: None,
-        device_count=lambda: len(_cards),
-        set_device=lambda index: _current.append(_cards[index]),
-        get_device_properties=lambda index: _Space(name="MI300X", total_memory=2**37, is_integrated=0),
-        mem_get_info=lambda: (2**30 if _current[-1] == 0 else 2**37 - 2**28, 2**37),
-    )
-    _tensor = _Space(cuda=lambda: _tensor, cpu=lambda: _tensor)
-    arange, equal = lambda size: _tensor, lambda a, b: a is b
-"""
-
-
-@pytest.mark.parametrize(
-    ("masks", "expected"),
-    [
-        ({}, [3, [1, 2], "1,2"]),
-        ({"HIP_VISIBLE_DEVICES": "2,0"}, [2, [0], "2"]),
-        ({"ROCR_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "0"}, [1, [0], "0"]),
-        ({"ROCR_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}, None),
-    ],
-)
-def test_a_rocm_build_is_asked_through_torch_in_a_child(machine, masks, expected):
-    box = machine("no-driver")
-    (box.folder / "torch").mkdir()
-    (box.folder / "torch/__init__.py").write_text(textwrap.dedent(ROCM_TORCH))
-    (box.folder / "torch/version.py").write_text("__version__ = '2.9'\ncuda = None\nhip: str = '6.4'\n")
-    answer, imported = box.python(
-        """
-        def search():
-            devices = find_usable_cuda_devices()
-            return [num_cuda_devices(), devices, cuda_environ(devices)["HIP_VISIBLE_DEVICES"]]
-        say(attempt(search))
-        say("torch" in sys.modules)
-        """,
-        **masks,
-    ).said
-    assert answer == expected if expected else "ROCR's mask applies first" in answer
-    assert not imported
 
 
 def test_without_nvml_a_reserved_gpu_is_left_in_peace_and_a_budget_still_fits(machine):

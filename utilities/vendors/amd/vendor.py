@@ -1,93 +1,68 @@
-"""AMD GPUs, as a ROCm build of torch shows them in a child."""
+"""AMD's side of the seam."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
 
-from ...system.children import Children, Message, ask
-from ...system.host import torch_build
-from ..base import Scan, Vendor
-from ..device import Device, Inventory, Problem, ProblemKind
-from ..probing import Outcome, collect_outcomes
-from ..torch_state import started_torch
-
-_WORKER = "anydevice.accelerators.rocm_worker"
-_CUDA_MASK, _HIP_MASK, _ROCR_MASK = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+from ...exceptions import warn
+from ...system.children import Children
+from ...system.host import IS_WINDOWS, is_wsl, torch_build
+from ..base import Monitor, Scan, Vendor
+from ..device import Device, Inventory
+from ..findings import Finding
+from ..probing import Outcome, Result, collect_outcomes
+from . import kfd, scanning
+from .masks import CUDA_MASK, HIP_MASK, NO_DEVICE, ROCR_MASK
+from .place import place_of
+from .runtime import HIP_WORKER, libraries
+from .usage import UsageReader
 
 
 class Amd(Vendor):
     name = "AMD"
     accelerator = "cuda"
     runtime = "ROCm"
-    masks = (_CUDA_MASK, _HIP_MASK, _ROCR_MASK)
+    masks = (HIP_MASK, CUDA_MASK, ROCR_MASK)
+    probe_worker = HIP_WORKER
 
     def seems_present(self) -> bool:
-        return bool(torch_build().hip)
+        return IS_WINDOWS or is_wsl() or bool(torch_build().hip) or kfd.has_gpus()
 
     def scan(self, wanted: Scan) -> Inventory:
-        cuda = started_torch(self.accelerator)
-        answer = {"devices": describe(cuda)} if cuda else ask(_WORKER, {})
-        found = answer.get("devices", [])
-        ids = [fields["id"] for fields in found]
-        if len(set(filter(None, ids))) < len(ids):
-            ids = [f"ROCM-{entry}" for entry in _mask_entries(len(ids), physical=True)]
-        devices = [
-            Device(**{**fields, "id": ids[ordinal]}, ordinal=ordinal, permitted=True)
-            for ordinal, fields in enumerate(found)
-        ]
-        held = {ids[ordinal]: cuda.memory_reserved(ordinal) for ordinal in range(len(ids)) if cuda}
-        return Inventory(
-            [device.with_host_memory() if device.integrated else device for device in devices],
-            contexts={device_id: memory for device_id, memory in held.items() if memory},
-            problem=None if devices else self._problem(answer),
-        )
+        return scanning.scan(wanted)
 
     def probe(self, devices: Sequence[Device], children: Children) -> dict[str, Outcome]:
-        probes = {device.id: children.start(_WORKER).send({"ordinal": device.ordinal}) for device in devices}
-        return collect_outcomes(children, probes)
+        probes = {}
+        for device in devices:
+            place = place_of(device)
+            # Only ROCr's mask keeps a sick neighbour out of the runtime's start.
+            masks = {ROCR_MASK: place.rocr_entry, HIP_MASK: "0"} if place.rocr_entry else {}
+            request = {"libraries": libraries(), "probe": place.address, "must_load": bool(torch_build().hip)}
+            probes[device.id] = children.start(HIP_WORKER, bare=True).send(request, masks)
+        outcomes = collect_outcomes(children, probes)
+        if any(each.result is Result.PASSED and each.free is None for each in outcomes.values()):
+            warn("HIP was not found, so AMD's GPUs are judged by the kernel's files, without a probe.")
+        return outcomes
 
     def job_environment(self, inventory: Inventory, devices: Sequence[Device]) -> dict[str, str]:
-        entries = _mask_entries(len(inventory.devices))
-        mask = ",".join(entries[device.ordinal or 0] for device in devices) or "-1"
-        return {_CUDA_MASK: mask, _HIP_MASK: mask}
-
-    def _problem(self, answer: Message) -> Problem:
-        if "devices" not in answer:
-            return Problem(
-                ProblemKind.BROKEN, f"ROCm does not work ({answer['error']}). See what rocminfo says."
+        entries = [entry for device in devices if (entry := place_of(device).hip_entry)]
+        if len(entries) < len(devices):
+            raise ValueError(
+                "A mask was changed after HIP had started in this process, and hides that GPU from a job. "
+                f"Undo the change ({self.masks_in_force()})."
             )
-        if masks := self.masks_in_force():
-            order = "ROCR's mask applies first; the others index what is left."
-            return Problem(ProblemKind.MASKED, f"ROCm shows no GPU under {masks}. {order}")
-        text = "This torch is a ROCm build, and it finds no AMD GPU. See what rocminfo says."
-        return Problem(ProblemKind.ABSENT, text)
+        # Both, since torch 2.4 counts by HIP's alone, and many programs read only CUDA's.
+        return dict.fromkeys((HIP_MASK, CUDA_MASK), ",".join(entries) or NO_DEVICE)
 
+    def monitor(self, devices: Sequence[Device], children: Children) -> Monitor | None:
+        has_files = all(place_of(device).node for device in devices)
+        return UsageReader(devices, children, repeats=True) if has_files else None
 
-def describe(cuda: Any) -> list[dict[str, Any]]:
-    """Describe the devices of a started `torch.cuda`. An id that this torch lacks is None."""
-    found = []
-    for ordinal in range(cuda.device_count()):
-        properties = cuda.get_device_properties(ordinal)
-        uuid = str(getattr(properties, "uuid", ""))
-        found.append(
-            {
-                "id": f"GPU-{uuid}" if uuid.strip("0-") else None,
-                "name": properties.name,
-                "total": properties.total_memory,
-                "integrated": bool(properties.is_integrated),
-            }
-        )
-    return found
+    def empty_cache(self, ordinals: Collection[int]) -> None:
+        if torch_build().hip:  # Under another build, torch's "cuda" is NVIDIA's.
+            super().empty_cache(ordinals)
 
+    def check(self, inventory: Inventory) -> Iterator[Finding]:
+        from .checks import check
 
-def _mask_entries(count: int, physical: bool = False) -> list[str]:
-    """Return what HIP's mask calls each ordinal or, if `physical`, what ROCR's mask under it does."""
-    entries = [str(ordinal) for ordinal in range(count)]
-    upper = os.environ.get(_HIP_MASK, os.environ.get(_CUDA_MASK))
-    for mask in (upper, os.environ.get(_ROCR_MASK) if physical else None):
-        if mask:
-            listed = {str(index): entry.strip() for index, entry in enumerate(mask.split(","))}
-            entries = [listed.get(entry, entry) for entry in entries]
-    return entries
+        return check(inventory)

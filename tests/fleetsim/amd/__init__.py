@@ -1,0 +1,1 @@
+"""A simulated AMD machine. See README.md."""

@@ -1,0 +1,164 @@
+"""What a search promises on every vendor. A vendor joins by a row in VENDORS."""
+
+import sys
+from dataclasses import dataclass
+
+import pytest
+from machine import JOB, is_running
+
+BUSY = {"processes": [{"memory_mib": 5000}]}
+
+
+@dataclass
+class Row:
+    """A vendor that has a simulator in tests/fleetsim. Any other overrides `boot`."""
+
+    name: str  # As `accelerator=` takes it.
+    masks: list  # Variables, each with the devices that it shows, in order, of a machine that has three.
+    hangs: tuple = ("nvml_hang", "context_hang")  # The faults with which a device never answers.
+    lacks: tuple = ()  # Of "events", "busy" and "lost": what its machine cannot show.
+
+    def boot(self, machine, gpus, **variables):
+        return machine({"vendor": self.name, "gpus": gpus}, **variables)
+
+
+VENDORS = [
+    Row(
+        "nvidia",
+        [({"CUDA_VISIBLE_DEVICES": "2,0"}, [2, 0]), ({"CUDA_VISIBLE_DEVICES": "1"}, [1])],
+    ),
+    Row(
+        "amd",
+        [
+            ({"HIP_VISIBLE_DEVICES": "2,0"}, [2, 0]),
+            ({"CUDA_VISIBLE_DEVICES": "1"}, [1]),
+            ({"ROCR_VISIBLE_DEVICES": "2,1", "HIP_VISIBLE_DEVICES": "1"}, [1]),
+        ],
+    ),
+]
+
+
+def on_vendors(needing=None):
+    rows = [row for row in VENDORS if needing not in row.lacks]
+    return pytest.mark.parametrize("vendor", rows, ids=lambda row: row.name)
+
+
+def visible_ids(box, vendor, **variables):
+    listed = box.ask(f"[(each.index, each.uuid) for each in list_devices({vendor.name!r})]", **variables)
+    assert isinstance(listed, list), listed
+    return [uuid for _, uuid in sorted(pair for pair in listed if pair[0] is not None)]
+
+
+def reserving(vendor, count=1):
+    return f"reserve_devices({count}, accelerator={vendor.name!r})"
+
+
+@on_vendors()
+def test_a_device_has_one_id_under_every_mask(machine, vendor):
+    box = vendor.boot(machine, [{}, {}, {}])
+    ids = visible_ids(box, vendor)
+    assert len(set(filter(None, ids))) == 3
+    for variables, shown in vendor.masks:
+        assert visible_ids(box, vendor, **variables) == [ids[index] for index in shown], variables
+
+
+@on_vendors()
+def test_a_reservation_binds_under_another_mask(machine, vendor):
+    box = vendor.boot(machine, [{}, {}, {}])
+    variables, shown = vendor.masks[0]
+    held = box.start(f"say({reserving(vendor, len(shown))}.uuids)\npause()", **variables).hear()
+    rest, refusal = box.python(
+        f"say({reserving(vendor, 3 - len(shown))}.uuids)\nsay(attempt(lambda: {reserving(vendor)}))"
+    ).said
+    assert len({*held, *rest}) == 3
+    assert refusal.startswith("DevicesUnavailableError") and "reserved" in refusal
+
+
+@on_vendors()
+def test_simultaneous_callers_get_different_devices(machine, vendor):
+    box = vendor.boot(machine, [{}, {}, {}])
+    code = f"say('ready')\npause()\nsay(attempt(lambda: {reserving(vendor)}.uuids))\npause()"
+    callers = [box.start(code) for _ in range(4)]
+    assert [caller.hear() for caller in callers] == ["ready"] * 4
+    for caller in callers:
+        caller.resume()
+    answers = [caller.hear() for caller in callers]
+    granted = [answer[0] for answer in answers if isinstance(answer, list)]
+    assert len(granted) == len(set(granted)) == 3, answers
+
+
+@on_vendors(needing="events")
+def test_more_jobs_than_devices_never_meet(machine, vendor):
+    box = vendor.boot(machine, [{}, {}])
+    code = f"""
+        reservation = reserve_devices(accelerator={vendor.name!r}, timeout=100)
+        job = reservation.popen([*JOB, "--seconds", "0.3"], **QUIET)
+        say([job.pid, job.wait()])
+    """
+    jobs = dict(launcher.hear() for launcher in [box.start(code) for _ in range(5)])
+    assert list(jobs.values()) == [0] * 5
+    assert sorted(event["pid"] for event in box.events("ctxCreate") if event["pid"] in jobs) == sorted(jobs)
+    assert not box.collisions()
+
+
+@on_vendors(needing="events")
+def test_a_job_runs_on_the_device_that_was_reserved_inside_a_mask(machine, vendor):
+    box = vendor.boot(machine, [{}, {}, {}])
+    ids = visible_ids(box, vendor)
+    code = f"""
+        reservation = {reserving(vendor)}
+        job = reservation.popen([*JOB, "--seconds", "0"], **QUIET)
+        say([reservation.uuids, job.pid, job.wait()])
+    """
+    for variables, _ in vendor.masks:
+        uuids, pid, status = box.python(code, **variables).said[0]
+        used = [ids[event["gpu"]] for event in box.events("ctxCreate") if event["pid"] == pid]
+        assert (used, status) == (uuids, 0), variables
+
+
+@on_vendors(needing="busy")
+def test_a_busy_device_is_skipped_until_its_program_ends(machine, vendor):
+    box = vendor.boot(machine, [{}, BUSY, {}])
+    variables, shown = vendor.masks[0]
+    outsider = box.spawn(sys.executable, JOB, "--gib", 3, "--seconds", 600, **variables)
+    assert outsider.stdout.readline() and sorted(shown) == [0, 2]
+    assert box.ask(reserving(vendor)).count("occupied") == 3
+    outsider.crash()
+    assert box.ask(f"{reserving(vendor, 2)}.devices") == [0, 2]
+
+
+@on_vendors(needing="lost")
+def test_a_lost_device_is_skipped(machine, vendor):
+    box = vendor.boot(machine, [{"faults": ["lost"]}, {}])
+    listed, reserved, second = box.python(f"""
+        say([(each.uuid, each.status) for each in list_devices({vendor.name!r})])
+        say({reserving(vendor)}.uuids)
+        say(attempt(lambda: {reserving(vendor)}))
+    """).said
+    assert [status for _, status in listed] == ["unhealthy", "usable"]
+    assert reserved == [listed[1][0]] and "Error" in second
+
+
+@pytest.mark.parametrize(
+    ("vendor", "fault"),
+    [pytest.param(row, fault, id=f"{row.name}-{fault}") for row in VENDORS for fault in row.hangs],
+)
+def test_two_hung_devices_cost_one_deadline(machine, vendor, fault):
+    box = vendor.boot(machine, [{"faults": [fault]}] * 2, ANYDEVICE_DRIVER_TIMEOUT="4")
+    refusal = box.ask(reserving(vendor, 2))
+    assert refusal.count("hung") == 2, refusal
+    # Both hung at the same time, which is no question of the machine's speed, and nothing tried them again.
+    hangs = box.events("hang")
+    assert {event["gpu"] for event in hangs} == {0, 1}
+    assert hangs[-1]["time"] - hangs[0]["time"] < 4
+    assert not any(is_running(event["pid"]) for event in hangs)
+
+
+@on_vendors()
+def test_a_search_leaves_nothing_in_the_caller(machine, vendor):
+    box = vendor.boot(machine, [{}, {}, {}])
+    caller = box.start(f"say([{reserving(vendor, 2)}.devices, 'torch' in sys.modules])\npause()")
+    assert caller.hear() == [[0, 1], False]
+    if "events" not in vendor.lacks:
+        assert {event["gpu"] for event in box.events("ctxCreate")} == {0, 1}
+        assert not any(event["pid"] == caller.pid or is_running(event["pid"]) for event in box.events())

@@ -1,0 +1,79 @@
+"""Read the masks as ROCm does: ROCr's first, then HIP's over what is left.
+
+The rules are those of ROCr's amd_filter_device.cpp and of HIP's rocdevice.cpp and flags.cpp.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+ROCR_MASK, HIP_MASK, CUDA_MASK = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+NO_DEVICE = "-1"
+_C_INTEGER = re.compile(
+    r"\+?(?:0X(?P<hex>[0-9A-F]{1,9})|(?P<octal>0[0-7]{0,9})|(?P<decimal>[1-9][0-9]{0,9}))"
+)
+_BASES = {"hex": 16, "octal": 8, "decimal": 10}
+
+
+class MaskReading(NamedTuple):
+    indices: list[int]
+    flaw: str | None = None  # The entry at which the reading ended early, and why.
+
+
+def hip_mask_name() -> str:
+    """HIP reads CUDA's variable only if its own is unset. An empty one counts as set, and hides every GPU."""
+    return HIP_MASK if HIP_MASK in os.environ else CUDA_MASK
+
+
+def read_rocr_mask(mask: str | None, unique_ids: Sequence[int]) -> MaskReading:
+    if mask is None:
+        return MaskReading(list(range(len(unique_ids))))
+    uuids = [_uuid(unique_id).upper() if unique_id else "" for unique_id in unique_ids]
+    named: list[int] = []
+    for entry in entries_of(mask):
+        matches = _rocr_matches(entry.strip().upper(), uuids)
+        if len(matches) != 1:
+            return MaskReading(named, f"{entry!r:.60} names {'several GPUs' if matches else 'no GPU'}")
+        if matches[0] in named:
+            return MaskReading(named, f"{entry!r:.60} repeats a GPU")
+        named += matches
+    return MaskReading(named)
+
+
+def read_hip_mask(mask: str | None, unique_ids: Sequence[int]) -> MaskReading:
+    """HIP is the stricter: it takes no blank, sign, leading zero or capital in a UUID."""
+    if mask is None:
+        return MaskReading(list(range(len(unique_ids))))
+    named: list[int] = []
+    for entry in entries_of(mask):
+        matches = [
+            index
+            for index, unique_id in enumerate(unique_ids)
+            if entry == str(index) or (entry.startswith("GPU-") and _uuid(unique_id).startswith(entry))
+        ]
+        if not matches:
+            return MaskReading(named, f"{entry!r:.60} names no GPU")
+        if matches[0] not in named:
+            named.append(matches[0])
+    return MaskReading(named)
+
+
+def entries_of(mask: str) -> list[str]:
+    return mask.removesuffix(",").split(",")
+
+
+def _rocr_matches(entry: str, uuids: Sequence[str]) -> list[int]:
+    if entry.startswith("GPU-") and entry != "GPU-":
+        return [index for index, uuid in enumerate(uuids) if uuid.startswith(entry)]
+    number = _C_INTEGER.fullmatch(entry)
+    if not number or not number.lastgroup:
+        return []
+    index = int(number[number.lastgroup], _BASES[number.lastgroup])
+    return [index] if index < len(uuids) else []
+
+
+def _uuid(unique_id: int) -> str:
+    return f"GPU-{unique_id:016x}" if unique_id else "GPU-XX"

@@ -1,0 +1,68 @@
+"""Where HIP's library is, and what it shows: in a child, or in this process if it runs here."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from ...system.children import Children, Message, no_answer
+from ...system.host import IS_WINDOWS, read_text, torch_build
+from ..torch_state import started_torch
+
+HIP_WORKER = f"{__package__}.hip_worker"
+_FILE_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so")
+if IS_WINDOWS:
+    _FILE_NAMES = ("amdhip64_7.dll", "amdhip64_6.dll", "amdhip64_5.dll", "amdhip64.dll")
+# Older wheels of torch carry the library, and newer ones depend on a package that does.
+_PACKAGE_FOLDERS = (("torch", "lib"), ("_rocm_sdk_core", "bin" if IS_WINDOWS else "lib"))
+
+
+class StartedHip(NamedTuple):
+    devices: list[Message]  # By ordinal. A later change of the masks has no effect on them.
+    contexts: dict[int, int | None]  # By ordinal, with what torch holds there.
+
+
+@functools.cache
+def libraries() -> list[str]:
+    """Return what to try loading: the library that torch would use, and then the system's."""
+    specs = [(find_spec(package), folder) for package, folder in _PACKAGE_FOLDERS if torch_build().hip]
+    own = [
+        os.path.join(os.path.dirname(spec.origin), folder) for spec, folder in specs if spec and spec.origin
+    ]
+    system = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+    return [*_files_in(*own), *_FILE_NAMES, *_files_in(system)]
+
+
+def ask_hip(children: Children) -> Message:
+    """Return its `devices` under the current masks and its `version`, or else an `error`."""
+    child = children.start(HIP_WORKER, bare=True).send({"libraries": libraries()})
+    return children.first_answers([child]).get(child, {"error": no_answer(), "hung": True})
+
+
+def started_hip() -> StartedHip | None:
+    """Look without starting anything. Every call into HIP starts it, so other signs must tell."""
+    cuda = started_torch("cuda") if torch_build().hip else None
+    maps = read_text("/proc/self/maps")
+    # A running HIP has part of /dev/kfd mapped, and a fork has not. Windows and WSL have only torch's word.
+    loaded = re.search(r"/.*/libamdhip64\.so[.\d]*$", maps, re.MULTILINE) if "libamdhip64" in maps else None
+    if not ((loaded and "/dev/kfd\n" in maps) or (cuda and cuda.is_initialized())):
+        return None
+    from .hip_worker import Hip, HipError
+
+    try:
+        hip = Hip([loaded[0]] if loaded else libraries())
+        devices = hip.devices()
+        active = [ordinal for ordinal in range(len(devices)) if hip.has_context(ordinal)]
+    except (OSError, HipError):
+        return None
+    return StartedHip(
+        devices, {ordinal: cuda.memory_reserved(ordinal) if cuda else None for ordinal in active}
+    )
+
+
+def _files_in(*folders: str) -> list[str]:
+    paths = [os.path.join(folder, name) for folder in folders for name in _FILE_NAMES]
+    return [path for path in paths if os.path.exists(path)]
