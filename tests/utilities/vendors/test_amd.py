@@ -25,6 +25,15 @@ def column(box, name, **variables):
     return [device[name] for device in box.ask(LIST, **variables)]
 
 
+def findings(box, **variables):
+    code = """
+        from anydevice.utilities.vendors.base import Scan
+        from anydevice.utilities.vendors.choice import hardware
+        say(list(hardware("amd").check(hardware("amd").scan(Scan()))))
+    """
+    return box.python(code, **variables).said[0]
+
+
 def with_rocm_torch(box):
     """A search reads no more of torch than this file."""
     (box.folder / "torch").mkdir()
@@ -64,10 +73,11 @@ def test_ordinals_are_hips_and_rows_are_rocm_smis(machine):
 
 def test_an_id_is_the_one_that_torch_shows(amd):
     """torch writes the sixteen characters of ROCr's id as a UUID, and claims have always been on that."""
-    box = amd([{"unique_id": 0x0123456789ABCDEF}, {"unique_id": 0xABC, "function": 3}])
+    box = amd([{"unique_id": 0x0123456789ABCDEF}, {"unique_id": 0xABC, "function": 3}, {"unique_id": 0}])
     assert column(box, "uuid") == [
         "GPU-30313233-3435-3637-3839-616263646566",
         "GPU-30303030-3030-3030-3030-303030616263",
+        "GPU-58580000-0000-0000-0000-000000000000",  # The only one without an id, so this is not ambiguous.
     ]
 
 
@@ -194,7 +204,7 @@ def test_the_cuda_functions_see_amd_under_a_rocm_build_of_torch(amd):
 
 
 def test_without_the_kernels_files_hip_gives_the_same_ids(amd):
-    gpus = [{"used_mib": 150_000}, {}, {"unique_id": 0}]
+    gpus = [{"used_mib": 150_000}, {"unique_id": 0}, {"unique_id": 0}]
     ids, box = column(amd(gpus), "uuid"), with_rocm_torch(amd(gpus, "no_kernel_files"))
     assert [(each["uuid"], each["status"]) for each in box.ask(LIST)] == [
         (ids[0], "occupied"),
@@ -233,6 +243,30 @@ def test_a_library_that_is_only_loaded_is_not_started(amd):
     box = amd([{}])
     result = box.python("import ctypes\nctypes.CDLL('libamdhip64.so.6')\nsay(reserve_devices().devices)")
     assert result.said == [[0]] and result.pid not in {event["pid"] for event in box.events()}
+
+
+def test_a_ryzens_graphics_do_not_trouble_an_nvidia_user(machine):
+    ryzen = {"vendor": "amd", "gpus": fleetsim.load("amd/desktop")["gpus"][:1]}
+    without_rocm = machine({"gpus": [{}, {}], "beside": ryzen | {"driver": "no_hip"}})
+    assert without_rocm.ask("len(list_devices())") == 2
+    box = machine({"gpus": [{}, {}], "beside": ryzen})
+    for mask in ("1", "0,1"):
+        assert not [each for each in findings(box, CUDA_VISIBLE_DEVICES=mask) if each[1] == "fault"]
+
+
+@pytest.mark.parametrize(
+    ("masks", "check", "status", "words"),
+    [
+        ({}, "order", "note", "cuda:2 is 0"),
+        ({"HIP_VISIBLE_DEVICES": "0, 1"}, "mask", "fault", "' 1' names no GPU"),
+        ({"ROCR_VISIBLE_DEVICES": "1,2", "HIP_VISIBLE_DEVICES": "1,2"}, "mask", "fault", "'2' names no GPU"),
+        ({"HIP_VISIBLE_DEVICES": "0,1", "CUDA_VISIBLE_DEVICES": "1"}, "mask", "note", "has no effect"),
+    ],
+)
+def test_the_doctor_explains_masks_and_order(machine, masks, check, status, words):
+    driver, finding = findings(machine("amd/mi210-two-hives"), **masks)
+    assert driver[:2] == ["driver", "ok"] and "HIP 6.3" in driver[2]
+    assert finding[:2] == [check, status] and words in finding[2]
 
 
 def test_two_vendors_share_a_machine(machine):

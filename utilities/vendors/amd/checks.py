@@ -11,7 +11,16 @@ from ...units import plural
 from ..device import Inventory, ProblemKind
 from ..findings import ABSENT, FAULT, NOTE, OK, Finding
 from . import kfd
-from .masks import CUDA_MASK, HIP_MASK, NO_DEVICE, ROCR_MASK, hip_mask_name, read_hip_mask, read_rocr_mask
+from .masks import (
+    CUDA_MASK,
+    HIP_MASK,
+    NO_DEVICE,
+    ROCR_MASK,
+    hip_mask_name,
+    is_meant_for_nvidia,
+    read_hip_mask,
+    read_rocr_mask,
+)
 from .runtime import ask_hip
 
 
@@ -22,7 +31,7 @@ def check(inventory: Inventory) -> Iterator[Finding]:
         yield from _check_masks()
         yield from _check_order(inventory)
     elif problem.kind is ProblemKind.MASKED:
-        yield Finding("mask", FAULT, problem.text)
+        yield Finding("mask", NOTE if is_meant_for_nvidia() else FAULT, problem.text)
     else:
         yield Finding("driver", FAULT if problem.is_fault else ABSENT, problem.text)
 
@@ -42,6 +51,8 @@ def _check_hip() -> Finding:
 
 
 def _check_masks() -> Iterator[Finding]:
+    if is_meant_for_nvidia():
+        return
     unique_ids = [node.unique_id for node in kfd.usable_nodes(kfd.read_nodes())]
     for name, read in ((ROCR_MASK, read_rocr_mask), (hip_mask_name(), read_hip_mask)):
         indices, flaw = read(os.environ.get(name), unique_ids)

@@ -18,6 +18,7 @@ _NAME_TABLES = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu
 _INTEGRATED_GFX = {80001, 80100, 90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003}
 _INTEGRATED_FAMILY = range(110500, 110600)
 _MI300A = 0x74A0
+NO_UUID = b"XX".ljust(16, b"\0")  # What HIP gives for a card without a unique id.
 
 
 def id_from_uuid(uuid: bytes) -> str:
@@ -30,6 +31,10 @@ def id_from_address(address: str) -> str:
     return f"AMD-{address}"
 
 
+def is_integrated(node: Node) -> bool:
+    return node.gfx in _INTEGRATED_GFX or node.gfx in _INTEGRATED_FAMILY or node.device_id == _MI300A
+
+
 def describe_nodes(nodes: Sequence[Node]) -> dict[Node, Device]:
     """Return the devices in rocm-smi's order, which is that of the PCI bus."""
     owners = unique_ids_of_cards() | {node.card: node.unique_id for node in nodes if not node.partition}
@@ -39,9 +44,7 @@ def describe_nodes(nodes: Sequence[Node]) -> dict[Node, Device]:
             number=number,
             name=_name_of(node),
             capability=(node.gfx // 10000, node.gfx // 100 % 100) if node.gfx else None,
-            integrated=node.gfx in _INTEGRATED_GFX
-            or node.gfx in _INTEGRATED_FAMILY
-            or node.device_id == _MI300A,
+            integrated=is_integrated(node),
             total=node.memory,
         )
         for number, node in enumerate(sorted(nodes, key=lambda node: (node.card, node.partition)))
@@ -66,14 +69,11 @@ def links_between(devices: Mapping[Node, Device]) -> dict[frozenset[str], Link]:
 def _id_of(node: Node, owners: Mapping[str, int]) -> str:
     """Return an id that does not depend on which other nodes a mask or a container shows."""
     is_shared = any(card != node.card and unique_id == node.unique_id for card, unique_id in owners.items())
-    if is_shared or not node.unique_id:
-        plain = id_from_address(os.path.basename(node.card))
-    else:
-        plain = id_from_uuid(f"{node.unique_id:016x}".encode())
-        # Most kernels give each partition the id of its card. Newer ones give it one of its own.
-        if owners.get(node.card, node.unique_id) != node.unique_id:
-            return plain
-    return f"{plain}-p{node.partition}" if node.partition else plain
+    uuid = f"{node.unique_id:016x}".encode() if node.unique_id else NO_UUID
+    plain = id_from_address(os.path.basename(node.card)) if is_shared else id_from_uuid(uuid)
+    # Most kernels give each partition the id of its card. Newer ones give it one of its own.
+    has_its_own = not is_shared and owners.get(node.card) not in (None, 0, node.unique_id)
+    return f"{plain}-p{node.partition}" if node.partition and not has_its_own else plain
 
 
 def _name_of(node: Node) -> str:

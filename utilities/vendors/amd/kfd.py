@@ -28,10 +28,6 @@ class Node(NamedTuple):
     render_file: str
 
 
-def has_gpus() -> bool:
-    return any(_properties(f"{_NODES}/{name}").get("simd_count") for name in _numbered_entries(_NODES))
-
-
 def read_nodes() -> list[Node]:
     """Return the GPUs in ROCm's order. One that a container's cgroup forbids has no readable files."""
     folders = [f"{_NODES}/{name}" for name in _numbered_entries(_NODES)]
@@ -39,10 +35,9 @@ def read_nodes() -> list[Node]:
 
 
 def unique_ids_of_cards() -> dict[str, int]:
-    """Return the id of every card that has one, by its folder. A container can read those of all cards."""
+    """Return the id of every card by its folder, or 0. A container can read those of all cards."""
     folders = [f"{_CARDS}/{name}" for name in _entries(_CARDS) if ":" in name]
-    texts = {folder: read_text(f"{folder}/unique_id").strip() for folder in folders}
-    return {folder: int(text, 16) for folder, text in texts.items() if text}
+    return {folder: int(read_text(f"{folder}/unique_id").strip() or "0", 16) for folder in folders}
 
 
 def usable_nodes(nodes: Sequence[Node]) -> list[Node]:

@@ -10,6 +10,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...system.host import has_library, torch_build
+
 ROCR_MASK, HIP_MASK, CUDA_MASK = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 NO_DEVICE = "-1"
 _C_INTEGER = re.compile(
@@ -26,6 +28,12 @@ class MaskReading(NamedTuple):
 def hip_mask_name() -> str:
     """HIP reads CUDA's variable only if its own is unset. An empty one counts as set, and hides every GPU."""
     return HIP_MASK if HIP_MASK in os.environ else CUDA_MASK
+
+
+def is_meant_for_nvidia() -> bool:
+    """Say whether the only mask is CUDA's, on a machine where it was hardly written for AMD's GPUs."""
+    has_own_mask = HIP_MASK in os.environ or ROCR_MASK in os.environ
+    return not has_own_mask and not torch_build().hip and has_library("libcuda.so.1")
 
 
 def read_rocr_mask(mask: str | None, unique_ids: Sequence[int]) -> MaskReading:

@@ -9,7 +9,7 @@ from ...system.children import Message
 from ...system.host import IS_WINDOWS, is_wsl, torch_build
 from ..device import Problem, ProblemKind
 from .kfd import Node, denied_files
-from .masks import NO_DEVICE, ROCR_MASK, hip_mask_name
+from .masks import NO_DEVICE, ROCR_MASK, hip_mask_name, is_meant_for_nvidia
 
 UNKNOWN_TO_ROCM = "Not every GPU is one that this ROCm knows. See what rocminfo says."
 
@@ -37,7 +37,7 @@ def masked(flaw: str | None = None) -> Problem | None:
     if len(masks) > 1:
         remedy = "ROCR's mask applies first, and the other counts from 0 among what is left. Set only one."
     text = f"ROCm shows no GPU under {under}{cause}. {remedy}"
-    return Problem(ProblemKind.MASKED, text, mistyped=not is_deliberate)
+    return Problem(ProblemKind.MASKED, text, mistyped=not (is_deliberate or is_meant_for_nvidia()))
 
 
 def hip_shows_none(answer: Message, has_nodes: bool) -> Problem:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from ...system.children import Children, Message, no_answer
-from ...system.host import IS_WINDOWS, read_text, torch_build
+from ...system.host import IS_WINDOWS, has_library, read_text, torch_build
 from ..torch_state import started_torch
 
 HIP_WORKER = f"{__package__}.hip_worker"
@@ -34,6 +34,10 @@ def libraries() -> list[str]:
     ]
     system = os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
     return [*_files_in(*own), *_FILE_NAMES, *_files_in(system)]
+
+
+def has_hip() -> bool:
+    return any(os.path.isabs(library) or has_library(library) for library in libraries())
 
 
 def ask_hip(children: Children) -> Message:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...system.children import Children, Message
-from ...system.host import IS_WINDOWS
+from ...system.host import IS_WINDOWS, is_wsl
 from ..base import Scan
 from ..device import Device, Inventory, Problem
 from . import kfd, problems
-from .identity import describe_nodes, id_from_address, id_from_uuid, links_between
+from .identity import NO_UUID, describe_nodes, id_from_address, id_from_uuid, links_between
 from .masks import ROCR_MASK, entries_of, hip_mask_name, read_hip_mask, read_rocr_mask
 from .place import Place, place_of
 from .runtime import ask_hip, started_hip
@@ -110,14 +110,14 @@ def _recognised(reported: Sequence[Message], known: Sequence[Device]) -> list[De
 def _from_hip(fields: Message, reported: Sequence[Message]) -> Device:
     uuid = fields["uuid"]
     is_unique = [each["uuid"] for each in reported].count(uuid) == 1
-    has_uuid = is_unique and any(uuid) and not uuid.startswith(b"XX\0")
+    has_uuid = is_unique and any(uuid) and uuid != NO_UUID
     device = Device(
         id=id_from_uuid(uuid) if has_uuid else id_from_address(fields["address"]),
         name=fields["name"],
         capability=fields["capability"],
         integrated=fields["integrated"],
         total=fields["total"],
-        display=True,  # Only Windows and WSL lack the kernel's files, and there a desktop may use any GPU.
+        display=True if IS_WINDOWS or is_wsl() else None,  # There, a desktop may be using any GPU.
         vendor_data=Place(fields["address"]),
     )
     return device.with_host_memory() if device.integrated else device

@@ -12,9 +12,10 @@ from ..device import Device, Inventory
 from ..findings import Finding
 from ..probing import Outcome, Result, collect_outcomes
 from . import kfd, scanning
+from .identity import is_integrated
 from .masks import CUDA_MASK, HIP_MASK, NO_DEVICE, ROCR_MASK
 from .place import place_of
-from .runtime import HIP_WORKER, libraries
+from .runtime import HIP_WORKER, has_hip, libraries
 from .usage import UsageReader
 
 
@@ -26,7 +27,11 @@ class Amd(Vendor):
     probe_worker = HIP_WORKER
 
     def seems_present(self) -> bool:
-        return IS_WINDOWS or is_wsl() or bool(torch_build().hip) or kfd.has_gpus()
+        if IS_WINDOWS or is_wsl() or torch_build().hip:
+            return True
+        nodes = kfd.read_nodes()
+        # Most Ryzens have graphics. Without ROCm, their owner means to compute on another card, or the CPU.
+        return not all(map(is_integrated, nodes)) or (bool(nodes) and has_hip())
 
     def scan(self, wanted: Scan) -> Inventory:
         return scanning.scan(wanted)
