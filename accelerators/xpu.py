@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from dataclasses import replace
 from typing import ClassVar
 
 from ..utilities.system.host import is_wsl
-from ..utilities.units import GIB
+from ..utilities.vendors.intel.readings import place_of
 from . import torch_internals
 from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties, Problem
 from .lazy_torch import torch
 from .native import NativeAccelerator
 from .once import warn_once
-from .xpu_count import count_devices, import_extension, runtime_has_started
+from .xpu_count import count_devices, import_extension, in_level_zero, runtime_has_started
 
-_ARC_A_SERIES = re.compile(r"Arc\S* (Pro )?A\d")  # These refuse a single allocation of 4 GiB.
 _FORCE_EMPTY_CACHE = "ANYDEVICE_XPU_EMPTY_CACHE"
 
 
@@ -43,7 +41,9 @@ class XPUAccelerator(NativeAccelerator):
         return "xccl" if getattr(torch.distributed, "is_xccl_available", bool)() else "gloo"
 
     def properties(self, device: Device = None) -> DeviceProperties:
-        found = torch.xpu.get_device_properties(self.device(device).index)
+        index = self.device(device).index
+        found, gpu = torch.xpu.get_device_properties(index), in_level_zero(index)
+        limit = place_of(gpu).largest_allocation if gpu else None
 
         def flag(name: str) -> bool | None:
             return bool(getattr(found, name)) if hasattr(found, name) else None
@@ -54,8 +54,8 @@ class XPUAccelerator(NativeAccelerator):
             supports_float64=flag("has_fp64"),
             supports_bfloat16=flag("has_bfloat16_conversions"),
             supports_pinned_memory=True,
-            integrated=flag("is_integrated_gpu"),
-            max_allocation=4 * GIB - 1 if _ARC_A_SERIES.search(found.name) else None,
+            integrated=gpu.integrated if gpu else flag("is_integrated_gpu"),
+            max_allocation=limit if limit and limit < found.total_memory else None,
             # The kernel computes in float64.
             supports_fused_optimizer=torch_internals.has_kernel("aten::_fused_adamw_", "xpu")
             and flag("has_fp64"),

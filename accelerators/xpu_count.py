@@ -1,20 +1,24 @@
-"""Counting Intel GPUs without starting their runtime, which would poison fork and freeze the masks."""
+"""Intel GPUs as Level Zero tells of them. Asking torch's runtime would poison fork and freeze the masks."""
 
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import sys
-from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ..utilities.system.children import Message, ask, driver_timeout
-from ..utilities.system.host import torch_build
+from ..utilities.search.scanning import known_inventory
+from ..utilities.system.host import has_library, torch_build
+from ..utilities.vendors.choice import hardware
+from ..utilities.vendors.device import Device, Problem, ProblemKind
+from ..utilities.vendors.intel.level_zero import LIBRARY
+from ..utilities.vendors.intel.masks import masks_in_force
+from ..utilities.vendors.intel.ordinals import ask_torch
 
 _IPEX = "intel_extension_for_pytorch"
-_MASKS = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "ZE_FLAT_DEVICE_HIERARCHY")
 _INSTALL = "install an XPU build of torch, 2.5 or later"
 
 
@@ -31,9 +35,9 @@ def runtime_has_started() -> bool:
 
 @functools.cache
 def import_extension() -> None:
-    """Import IPEX where torch has no XPU kernels of its own."""
-    for name in _extensions():
-        import_module(name)
+    """Import IPEX, if it is there, on torch 2.4, which has few XPU kernels of its own."""
+    if (torch_build().version or "").startswith("2.4.") and find_spec(_IPEX):
+        import_module(_IPEX)
 
 
 def count_devices() -> Count:
@@ -42,15 +46,29 @@ def count_devices() -> Count:
     if runtime_has_started():
         import_extension()
         return _describe(import_module("torch.xpu").device_count())
-    # From torch 2.13 this asks Sysman, which is safe, but which does not know SYCL's selector.
-    through_sysman = getattr(sys.modules.get("torch.xpu"), "_device_count_zes", None)
-    if through_sysman and "ONEAPI_DEVICE_SELECTOR" not in os.environ and (found := through_sysman()) > 0:
-        return Count(found)
-    return _count_in_child(_masks(), driver_timeout())
+    inventory = known_inventory(hardware("intel"))
+    if not inventory.problem:
+        return Count(len(inventory.visible))
+    if not _torch_may_know_better(inventory.problem):
+        return Count(problem=inventory.problem.text, broken=inventory.problem.is_fault)
+    answer = ask_torch(describing=False)
+    if "error" in answer:
+        remedy = f"Check {masks_in_force() or 'the driver and torch'}."
+        return Count(problem=f"Counting Intel GPUs failed: {answer['error']}. {remedy}", broken=True)
+    if not answer["count"] and inventory.problem.is_fault:
+        return Count(problem=inventory.problem.text, broken=True)
+    return _describe(answer["count"])
 
 
-def _extensions() -> list[str]:
-    return [_IPEX] if (torch_build().version or "").startswith("2.4.") else []
+def in_level_zero(ordinal: int) -> Device | None:
+    visible = known_inventory(hardware("intel")).visible
+    return visible[ordinal] if ordinal < len(visible) else None
+
+
+def _torch_may_know_better(problem: Problem) -> bool:
+    if problem.kind is ProblemKind.ABSENT:
+        return not has_library(LIBRARY)  # torch may reach a loader by a path of its own.
+    return problem.kind is ProblemKind.BROKEN and not problem.hung
 
 
 @functools.cache
@@ -58,38 +76,24 @@ def _problem_with_build() -> str | None:
     build = torch_build()
     if not build.version:
         return f"torch is missing. For an Intel GPU, {_INSTALL}."
-    # IPEX also comes for the CPU alone.
-    has_ipex = not (build.cuda or build.hip or "+cpu" in build.version) and find_spec(_IPEX) is not None
-    if _extensions() and not has_ipex:
-        return f"torch {build.version} drives Intel GPUs only with {_IPEX}. To do without it, {_INSTALL}."
+    if build.xpu or "xpu" in build.version:
+        return None
     # Intel's own builds, which go with IPEX, and early ones do not name their toolkit.
-    if not (build.xpu or "xpu" in build.version or has_ipex):
-        return f"torch {build.version} was built without XPU. For an Intel GPU, {_INSTALL}."
-    return None
+    is_for_others = build.cuda or build.hip or "+cpu" in build.version
+    if not is_for_others and (find_spec(_IPEX) or _has_xpu_library()):
+        return None
+    return f"torch {build.version} was built without XPU. For an Intel GPU, {_INSTALL}."
 
 
-def _masks() -> str:
-    return " and ".join(f"{name}={os.environ[name]!r}" for name in _MASKS if name in os.environ)
+def _has_xpu_library() -> bool:
+    spec = find_spec("torch")
+    return bool(spec and spec.origin and glob.glob("lib/*c10_xpu*", root_dir=os.path.dirname(spec.origin)))
 
 
 def _describe(devices: int) -> Count:
     if devices:
         return Count(devices)
-    remedy = f"Check {_masks()}." if _masks() else "Install Intel's GPU driver and Level Zero."
+    remedy = (
+        f"Check {masks_in_force()}." if masks_in_force() else "Install Intel's GPU driver and Level Zero."
+    )
     return Count(problem=f"torch finds no Intel GPU. {remedy}")
-
-
-@functools.cache
-def _count_in_child(masks: str, seconds: float) -> Count:
-    """The arguments are the circumstances under which the answer holds."""
-    answer = ask(__name__, {"extensions": _extensions()})
-    if "devices" in answer:
-        return _describe(answer["devices"])
-    problem = f"Counting Intel GPUs failed: {answer['error']}. Check {masks or 'the driver and torch'}."
-    return Count(problem=problem, broken=True)
-
-
-def work(request: Message) -> Iterator[Message]:
-    """Count through the runtime. This is what the child runs."""
-    torch, *_ = map(import_module, ["torch", *request["extensions"]])
-    yield {"devices": torch.xpu.device_count()}

@@ -1,4 +1,7 @@
-"""Against mocks of torch.xpu. The counting child is real, and imports a small stand-in for torch."""
+"""Against mocks of torch.xpu. Without Level Zero a real child counts, in a small stand-in for torch.
+
+Counting through Level Zero is in tests/utilities/vendors/test_intel_torch.py.
+"""
 
 import subprocess
 import sys
@@ -17,7 +20,10 @@ from anydevice.accelerators import (
     xpu_count,
 )
 from anydevice.accelerators.amp.scaler import GradScaler, PortableGradScaler
-from anydevice.utilities.system.host import TorchBuild
+from anydevice.utilities.system.host import TorchBuild, has_library
+from anydevice.utilities.vendors.device import Device
+from anydevice.utilities.vendors.intel import level_zero, masks
+from anydevice.utilities.vendors.intel.readings import Place
 
 pytestmark = pytest.mark.every_torch
 
@@ -36,22 +42,26 @@ def child_torch(mocks, mocker, monkeypatch, tmp_path):
 
     def install(body, version="2.9.1+xpu"):
         source = f"import os, time\nclass xpu:\n def device_count():\n{textwrap.indent(body, '  ')}"
-        (tmp_path / "torch.py").write_text(source)
+        (tmp_path / "torch.py").write_text(
+            f"{source}\nimport sys\nsys.modules['torch.version'] = sys\nsys.__version__ = {version!r}"
+        )
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
         mocker.patch.object(xpu_count, "torch_build", return_value=TorchBuild(version))
         mocker.patch.object(torch.xpu, "device_count", side_effect=AssertionError("poisons fork"))
 
-    for mask in xpu_count._MASKS:
+    if has_library(level_zero.LIBRARY):
+        pytest.skip("this machine's own Level Zero would answer")
+    for mask in masks.VARIABLES:
         monkeypatch.delenv(mask, raising=False)
     return install
 
 
 def test_counting_neither_starts_the_runtime_nor_freezes_the_mask(child_torch, monkeypatch, mocker):
     child_torch("print('noise'); return len(os.environ.get('ZE_AFFINITY_MASK', '0,1').split(','))")
-    started = mocker.spy(subprocess, "Popen")
     assert get_accelerator("xpu").auto_device_count() == 2
-    assert device_utils.HAS_XPU and started.call_count == 1
+    started = mocker.spy(subprocess, "Popen")
+    assert device_utils.HAS_XPU and not started.called
     monkeypatch.setenv("ZE_AFFINITY_MASK", "1")
     assert XPUAccelerator.auto_device_count() == 1
 
@@ -81,15 +91,6 @@ def test_a_hung_count_is_ended_at_the_deadline(child_torch, monkeypatch, mocker)
     until(lambda: not is_running(started.spy_return.pid))
 
 
-@pytest.mark.skipif(not hasattr(torch.xpu, "_device_count_zes"), reason="needs torch 2.13")
-def test_sysman_saves_the_child_unless_there_is_a_selector(child_torch, monkeypatch, mocker):
-    child_torch("return 1")
-    mocker.patch.object(torch.xpu, "_device_count_zes", autospec=True, return_value=2)
-    assert XPUAccelerator.auto_device_count() == 2
-    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:0")
-    assert XPUAccelerator.auto_device_count() == 1
-
-
 def test_torch_2_4_counts_with_ipex_and_imports_it_on_first_use(child_torch, tmp_path):
     (tmp_path / "intel_extension_for_pytorch.py").write_text("")
     child_torch("import sys; return int('intel_extension_for_pytorch' in sys.modules)", "2.4.1+cxx11.abi")
@@ -103,7 +104,7 @@ def test_torch_2_4_counts_with_ipex_and_imports_it_on_first_use(child_torch, tmp
     ("build", "cause"),
     [
         (TorchBuild("2.9.1+cu128", cuda="12.8"), "built without XPU"),
-        (TorchBuild("2.4.1+cpu"), "only with intel_extension_for_pytorch"),
+        (TorchBuild("2.4.1+cpu"), "built without XPU"),
         (TorchBuild(), "torch is missing"),
     ],
 )
@@ -111,6 +112,15 @@ def test_the_wrong_build_is_named_with_its_remedy(mocks, mocker, build, cause):
     mocker.patch.object(xpu_count, "torch_build", return_value=build)
     with pytest.raises(AcceleratorUnavailableError, match=f"{cause}.*install an XPU build of torch"):
         get_accelerator("xpu")
+
+
+@pytest.mark.parametrize("library", ["libc10_xpu.so", "c10_xpu.dll", "libc10.so"])
+def test_torch_2_4_from_source_needs_no_ipex(child_torch, tmp_path, mocker, library):
+    child_torch("return 1", "2.4.0a0+git1234567")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / library).touch()
+    mocker.patch.object(torch.__spec__, "origin", str(tmp_path / "torch.py"))
+    assert XPUAccelerator.auto_device_count() == ("xpu" in library)
 
 
 def test_ipex_does_not_make_a_cpu_build_an_xpu_one(child_torch, tmp_path):
@@ -164,6 +174,8 @@ def test_autocast_follows_the_current_device_on_a_mixed_machine(mocks, mocker):
 
 
 def test_the_largest_allocation_is_reported_apart_from_memory(intel):
+    limits = [12 * GIB, 4 * GIB - 8192]
+    xpu.in_level_zero.side_effect = lambda index: Device(vendor_data=Place(largest_allocation=limits[index]))
     assert get_accelerator("xpu:0").properties().max_allocation is None
     arc = get_accelerator("xpu:1").properties()
     assert arc.max_allocation < 4 * GIB < arc.total_memory

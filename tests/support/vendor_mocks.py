@@ -1,6 +1,5 @@
 """Intel and Apple GPUs as autospecced mocks over the installed torch, so that a wrong call fails."""
 
-import sys
 from types import SimpleNamespace
 
 import torch
@@ -8,9 +7,10 @@ import torch
 from anydevice.accelerators import mps, xpu, xpu_count
 from anydevice.accelerators.once import warn_once
 from anydevice.utilities.system.host import torch_build
+from anydevice.utilities.vendors.intel import ordinals
 
 GIB = 2**30
-_XPU_CACHES = (xpu_count._problem_with_build, xpu_count._count_in_child, xpu_count.import_extension)
+_XPU_CACHES = (xpu_count._problem_with_build, ordinals._ask_torch, xpu_count.import_extension)
 
 
 def _patch(mocker, module, **behaviours):
@@ -38,8 +38,7 @@ def mock_xpu(mocker, *gpus):
     state = SimpleNamespace(current=0, reserved=[0] * len(gpus), emptied=[], rng={})
     forget_hardware()
     mocker.patch.object(xpu_count, "torch_build", lambda: torch_build()._replace(cuda=None, xpu="20250101"))
-    mocker.patch.object(xpu_count, "find_spec", return_value=object())  # IPEX, for torch 2.4.
-    mocker.patch.object(xpu_count, "import_module", lambda name: sys.modules.get(name))
+    mocker.patch.object(xpu, "in_level_zero", return_value=None)
     mocker.patch.object(xpu.XPUAccelerator, "_readings", {})
     mocker.patch.object(xpu, "is_wsl", return_value=False)
 

@@ -14,7 +14,8 @@ from .device import Inventory
 
 AUTO, CPU = "auto", "cpu"
 
-_HARDWARE = {"nvidia": "Nvidia", "amd": "Amd"}  # Each package's class, in the order of preference.
+# Each package's class, in the order of preference.
+_HARDWARE = {"nvidia": "Nvidia", "amd": "Amd", "intel": "Intel"}
 
 
 @functools.cache

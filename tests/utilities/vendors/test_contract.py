@@ -35,6 +35,14 @@ VENDORS = [
             ({"ROCR_VISIBLE_DEVICES": "2,1", "HIP_VISIBLE_DEVICES": "1"}, [1]),
         ],
     ),
+    Row(
+        "intel",
+        [
+            ({"ZE_AFFINITY_MASK": "2,0"}, [0, 2]),
+            ({"ONEAPI_DEVICE_SELECTOR": "level_zero:1"}, [1]),
+            ({"ZE_AFFINITY_MASK": "1,2", "ONEAPI_DEVICE_SELECTOR": "level_zero:1"}, [2]),
+        ],
+    ),
 ]
 
 

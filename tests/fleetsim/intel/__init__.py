@@ -1,0 +1,1 @@
+"""A simulated Intel GPU driver. See README.md."""
