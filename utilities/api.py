@@ -1,4 +1,7 @@
-"""Find, reserve, list and count devices. The `*_cuda_*` functions answer for the installed torch."""
+"""Find, reserve, list and count devices. The `*_cuda_*` functions answer for the installed torch.
+
+A launcher pays for every import on every job, so most of the search is imported only where it is used.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,15 @@ from .claims.record import LEASE, RESERVATION
 from .device_parser import MAX_DEVICES, parse_indices
 from .exceptions import DevicesUnavailableError
 from .policy.request import ALL, DEFAULT_HOLD, Request, TorchFit, parse_request
-from .search import holdings
-from .search.introspection import jobs_under
-from .search.reservation import NoDevices, Reservation
 from .search.scanning import count_devices, known_inventory
-from .search.state import state
-from .search.waiting import acquire, granted
+from .system.children import started_ahead
 from .vendors.base import Vendor
 from .vendors.choice import AUTO, CPU, candidates, cpu_variables, cuda_vendor, parse_name_or_preset
 
 if TYPE_CHECKING:
+    from .search.holding import Grant
     from .search.listing import DeviceInfo
+    from .search.reservation import Reservation
 
 _Result = TypeVar("_Result")
 
@@ -61,7 +62,7 @@ def find_ordinals(vendor: Vendor, request: Request) -> list[int]:
     if not request.size:
         return []
     try:
-        grant = granted(acquire(vendor, request._replace(needs_ordinals=True)))
+        grant = _search(vendor, request._replace(needs_ordinals=True))
     except DevicesUnavailableError:
         if request.size == ALL:
             return []
@@ -70,7 +71,17 @@ def find_ordinals(vendor: Vendor, request: Request) -> list[int]:
 
 
 def reserve(vendor: Vendor, request: Request) -> Reservation:
-    return Reservation(granted(acquire(vendor, request)))
+    grant = _search(vendor, request)
+    from .search.reservation import Reservation
+
+    return Reservation(grant)
+
+
+def _search(vendor: Vendor, request: Request) -> Grant:
+    with started_ahead(vendor.scan_worker):  # Its interpreter starts while this one imports.
+        from .search.waiting import acquire, granted
+
+        return granted(acquire(vendor, request))
 
 
 def reserve_devices(
@@ -99,13 +110,15 @@ def reserve_devices(
     )
     name = parse_name_or_preset(accelerator)
     if name == CPU:
+        from .search.reservation import NoDevices
+
         return NoDevices(cpu_variables())
     return on_first_vendor(candidates(name, for_torch=True), lambda vendor: reserve(vendor, request))
 
 
 def list_devices(accelerator: str | None = None) -> list[DeviceInfo]:
     """Return the devices of one accelerator or of all, as `list_cuda_devices` does. The CPU is not listed."""
-    from .search.overview import devices_in, survey_all, survey_named  # A search need not pay for these.
+    from .search.overview import devices_in, survey_all, survey_named
 
     return devices_in(
         survey_all() if accelerator is None else survey_named(parse_name_or_preset(accelerator))
@@ -117,12 +130,10 @@ def release_devices() -> None:
 
     A claim that it has inherited, or that a job of its own runs under, stays.
     """
-    with state.value.lock:
-        own = list(state.value.holdings)
-        with_jobs = jobs_under([holding for holding in own if holding.earmarked])
-    for holding in own:
-        if holding.token not in with_jobs:
-            holdings.release(holding)
+    from .search import holdings, introspection
+
+    for holding in introspection.without_jobs():
+        holdings.release(holding)
 
 
 def find_usable_cuda_devices(
@@ -216,5 +227,7 @@ def cuda_environ(devices: Iterable[int]) -> dict[str, str]:
         raise ValueError(f"No GPU is visible. {inventory.problem.text}")
     visible = inventory.visible
     chosen = [visible[ordinal] for ordinal in parse_indices(listed, len(visible), "cuda")] if listed else []
+    from .search import holdings
+
     claims = holdings.latest_on({device.id for device in chosen})
     return holdings.environment_for_job(claims, vendor.job_environment(inventory, chosen))

@@ -13,7 +13,7 @@ from ..policy import words
 from ..policy.plan import Plan, make_plan
 from ..policy.request import ALL
 from ..policy.safety import Obstacle, is_crowded
-from ..system.children import Children, driver_timeout
+from ..system.children import Children, driver_timeout, started_ahead
 from ..vendors.device import Device
 from . import ranks, scanning
 from .claimant import Claimant
@@ -30,9 +30,8 @@ _SIGNS_OF_A_PROBE = (Obstacle.BUSY, Obstacle.LOCKED, Obstacle.NO_ROOM)
 
 def attempt(claimant: Claimant, is_last: bool) -> Grant | Plan:
     """Return the devices, or the plan that shows why they cannot be had now."""
-    with Children() as probes:
-        if worker := claimant.vendor.probe_worker:
-            probes.start_ahead(worker, min(claimant.request.fewest, _MOST_SPARE_PROBES))
+    spares = min(claimant.request.fewest, _MOST_SPARE_PROBES)
+    with started_ahead(claimant.vendor.probe_worker, spares), Children() as probes:
         return _Attempt(claimant, probes, is_last).run()
 
 

@@ -68,6 +68,14 @@ def describe_caller(request: Request, inventory: Inventory) -> Caller:
     return _with_own_processes(caller, inventory) if Mine.IN_USE in caller.mine.values() else caller
 
 
+def without_jobs() -> list[Holding]:
+    """Return this process's claims, less the leases that it has started a job under, while that runs."""
+    with state.value.lock:
+        own = list(state.value.holdings)
+        jobs = jobs_under([holding for holding in own if holding.earmarked])
+    return [holding for holding in own if holding.token not in jobs]
+
+
 def jobs_under(candidates: Sequence[Holding]) -> dict[str, str]:
     """Name, by token, the jobs that run under the live leases among these."""
     leases = [each for each in candidates if each.is_lease and each.entry.record.blocks(time.time())]

@@ -1,4 +1,4 @@
-"""Run a worker: one request from stdin, its messages to stdout.
+"""Run a worker: its parent's sys.path and one request from stdin, its messages to stdout.
 
 The argument is the file of a bare worker, or the full name of any other.
 """
@@ -22,16 +22,15 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
+    parents_path = marshal.load(requests)
     folder, name = os.path.split(sys.argv[1].removesuffix(".py"))
-    if folder:
-        sys.path.append(folder)
-        __import__(name)  # Now, since a worker that was started ahead has time until its request comes.
-        sys.path.remove(folder)
-    request, variables, parents_path = marshal.load(requests)
-    _thread.start_new_thread(_end_with_parent, (requests.fileno(),))
-    sys.path = sys.path + parents_path if folder else parents_path
-    os.environ.update(variables)
+    sys.path = [*sys.path, folder, *parents_path] if folder else parents_path
     try:
+        if folder:
+            __import__(name)  # Now, since a worker that was started ahead has time until its request comes.
+        request, variables = marshal.load(requests)
+        _thread.start_new_thread(_end_with_parent, (requests.fileno(),))
+        os.environ.update(variables)
         for message in __import__(name, fromlist=["work"]).work(request):
             marshal.dump(message, replies)
             replies.flush()

@@ -18,11 +18,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import IO, Any
 
 from ..exceptions import HostError
 from ..units import parse_seconds
@@ -65,9 +65,10 @@ class Child:
     leave a process half started.
     """
 
-    def __init__(self, worker: str, bare: bool, inbox: SimpleQueue[tuple[Child, Message]]) -> None:
-        self.worker = worker
-        self._bare, self._inbox = bare, inbox
+    def __init__(self, worker: str, bare: bool) -> None:
+        self.worker, self._bare = worker, bare
+        self.inbox: SimpleQueue[tuple[Child, Message]] = SimpleQueue()  # Its user may put another here.
+        self._path = [entry for entry in sys.path if type(entry) is str]
         self._environment = os.environ.copy()
         self._requests: SimpleQueue[tuple[Message, dict[str, str]] | None] = SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
@@ -92,16 +93,17 @@ class Child:
         try:
             process = self._process = self._spawn()
         except OSError as error:
-            self._inbox.put((self, {"not_started": error.strerror}))
+            self._requests.get()  # A child speaks only once it is asked, and by then it has its inbox.
+            self.inbox.put((self, {"not_started": error.strerror}))
             return
         assert process.stdin and process.stdout
         try:
+            _write(process.stdin, self._path)
             if (order := self._requests.get()) and not self._is_stopped:
-                path = [entry for entry in sys.path if type(entry) is str]
-                process.stdin.write(marshal.dumps((*order, path)))
+                _write(process.stdin, order)
                 replies = io.BufferedReader(process.stdout)  # type: ignore[type-var,arg-type,unused-ignore]
                 while True:
-                    self._inbox.put((self, marshal.load(replies)))
+                    self.inbox.put((self, marshal.load(replies)))
         except (EOFError, ValueError, OSError):
             pass  # It has died, or been stopped.
         finally:
@@ -112,7 +114,7 @@ class Child:
                 process.kill()
             status = process.wait()
             _running.discard(process)
-            self._inbox.put((self, {"ended": True, "error": f"its process ended with status {status}"}))
+            self.inbox.put((self, {"ended": True, "error": f"its process ended with status {status}"}))
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, _MAIN, self.worker]
@@ -144,9 +146,14 @@ class Child:
             for message in import_module(self.worker).work(order[0]):
                 if self._is_stopped:
                     return
-                self._inbox.put((self, message))
+                self.inbox.put((self, message))
         except Exception as error:
-            self._inbox.put((self, {"error": f"{type(error).__name__}: {error}", "raised": True}))
+            self.inbox.put((self, {"error": f"{type(error).__name__}: {error}", "raised": True}))
+
+
+def _write(pipe: IO[bytes], value: Any) -> None:
+    with contextlib.suppress(OSError):  # A worker that has died may still have said why.
+        pipe.write(marshal.dumps(value))
 
 
 class Children:
@@ -156,7 +163,6 @@ class Children:
         self.seconds_left = driver_timeout()
         self._inbox: SimpleQueue[tuple[Child, Message]] = SimpleQueue()
         self._children: list[Child] = []
-        self._spares: list[Child] = []
 
     def __enter__(self) -> Children:
         return self
@@ -166,13 +172,15 @@ class Children:
 
     def start(self, worker: str, bare: bool = False) -> Child:
         """Return a worker that waits for its request. `worker` is a module's full name."""
-        if self._spares and self._spares[0].worker == worker:
-            return self._spares.pop(0)
-        return self._start_new(worker, bare)
-
-    def start_ahead(self, worker: str, count: int) -> None:
-        """Start bare workers for `start` to hand out, so that their interpreters are up when needed."""
-        self._spares = [self._start_new(worker, bare=True) for _ in range(count)]
+        spare = next((child for child in _head_start.children if child.worker == worker), None)
+        child = spare or Child(worker, bare)
+        child.inbox = self._inbox
+        self._children.append(child)  # First, so that `close` finds it whenever an interrupt comes.
+        if spare:
+            _head_start.children.remove(spare)
+        else:
+            child.thread.start()
+        return child
 
     def receive(self, at_most: float = float("inf")) -> tuple[Child, Message] | None:
         """Return the next message, or None after `at_most` seconds or at the deadline."""
@@ -192,21 +200,9 @@ class Children:
         return answers
 
     def close(self) -> None:
-        """End every child, and renew the deadline. One that is stuck in the kernel is not waited for."""
-        for child in self._children:
-            child.stop()
-        give_up = time.monotonic() + _EXIT_SECONDS
-        for child in self._children:
-            if child.thread.is_alive():
-                child.thread.join(max(0, give_up - time.monotonic()))
-        self._children, self._spares = [], []
-        self.seconds_left = driver_timeout()
-
-    def _start_new(self, worker: str, bare: bool) -> Child:
-        child = Child(worker, bare, self._inbox)
-        self._children.append(child)  # First, so that `close` finds it whenever an interrupt comes.
-        child.thread.start()
-        return child
+        """End every child, and renew the deadline."""
+        _end(self._children)
+        self._children, self.seconds_left = [], driver_timeout()
 
     def _receive_briefly(self, seconds: float) -> tuple[Child, Message] | None:
         began = time.monotonic()
@@ -223,6 +219,39 @@ class Children:
                 "Check the limits on open files and processes (ulimit -n and -u), and the free memory."
             )
         return child, message
+
+
+class _HeadStart(threading.local):
+    def __init__(self) -> None:
+        self.children: list[Child] = []
+
+
+_head_start = _HeadStart()
+
+
+@contextlib.contextmanager
+def started_ahead(worker: str | None, count: int = 1) -> Iterator[None]:
+    """Start bare workers for `Children.start` to hand to this thread, so that they are up when needed."""
+    spares = [Child(worker, bare=True) for _ in range(count)] if worker else []
+    try:
+        _head_start.children += spares
+        for child in spares:
+            child.thread.start()
+        yield
+    finally:
+        unused = [child for child in spares if child in _head_start.children]
+        _head_start.children = [child for child in _head_start.children if child not in unused]
+        _end(unused)
+
+
+def _end(children: Collection[Child]) -> None:
+    """Kill the children. One that is stuck in the kernel is not waited for."""
+    for child in children:
+        child.stop()
+    give_up = time.monotonic() + _EXIT_SECONDS
+    for child in children:
+        if child.thread.is_alive():
+            child.thread.join(max(0, give_up - time.monotonic()))
 
 
 def ask(worker: str, request: Message, bare: bool = False) -> Message:

@@ -43,7 +43,9 @@ class Vendor(ABC):
     accelerator: str  # The name of the accelerator that drives its devices.
     runtime: str  # What numbers them in a process, as in "CUDA".
     masks: tuple[str, ...]  # The variables that hide devices. `anydevice find` prints a value of the first.
-    probe_worker: str | None = None  # A bare worker that `probe` uses. It is started during the scan.
+    # The bare workers that `scan` and `probe` use, if any. The search starts them ahead of time.
+    scan_worker: str | None = None
+    probe_worker: str | None = None
 
     @abstractmethod
     def scan(self, wanted: Scan) -> Inventory:

@@ -11,7 +11,7 @@ from ..device import Device, Link
 from .masks import UUID_PREFIXES
 from .readings import to_device
 
-_WORKER = f"{__package__}.nvml_worker"
+NVML_WORKER = f"{__package__}.nvml_worker"
 _STALL_SECONDS = 1.0
 _MONITOR_SECONDS = 0.15
 _HUNG_REMEDY = "reset it, or hide it with CUDA_VISIBLE_DEVICES"
@@ -26,7 +26,7 @@ class NvmlScan:
         self._found: dict[int, list[Device]] = {}  # By NVML's index: a GPU, and then its MIG instances.
         self._links: dict[tuple[int, int], str] = {}
         self._helpers: dict[Child, int] = {}
-        children.start(_WORKER, bare=True).send({"usage": wanted.usage})
+        children.start(NVML_WORKER, bare=True).send({"usage": wanted.usage})
 
     def identities(self) -> list[Device]:
         """Return the GPUs, each followed by its MIG instances. If NVML fails, `failure` says why."""
@@ -60,7 +60,7 @@ class NvmlScan:
                 # The first child is stuck on one GPU, or has crashed. Give each of the rest its own.
                 for index in unhelped:
                     request = {"usage": self._wanted.usage, "only": [index]}
-                    self._helpers[self._children.start(_WORKER, bare=True).send(request)] = index
+                    self._helpers[self._children.start(NVML_WORKER, bare=True).send(request)] = index
             else:
                 silence = "no answer" if self._children.seconds_left > 0 else no_answer()
                 for index in missing:
@@ -107,7 +107,7 @@ class NvmlMonitor(Monitor):
 
     def _start(self, indices: list[int]) -> None:
         request = {"usage": True, "only": indices, "repeat": _MONITOR_SECONDS}
-        self._children.start(_WORKER, bare=True).send(request)
+        self._children.start(NVML_WORKER, bare=True).send(request)
 
 
 def _indices(devices: Iterable[Device]) -> set[int]:

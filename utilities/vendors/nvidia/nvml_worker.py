@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+import pynvml
+
 TYPE_CHECKING = False  # Importing typing would add half to this child's start.
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -30,8 +32,6 @@ def work(request: Fields) -> Iterator[Fields]:
 
     The request may hold `only` (indices), `usage` (false to stop early) and `repeat` (seconds).
     """
-    import pynvml
-
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()

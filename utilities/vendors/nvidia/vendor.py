@@ -13,7 +13,7 @@ from ..findings import Finding
 from ..probing import Outcome
 from . import scanning
 from .masks import MASK, NO_DEVICE, ORDER
-from .nvml import NvmlMonitor
+from .nvml import NVML_WORKER, NvmlMonitor
 from .problems import probe_outcome
 from .readings import has_one_model, has_plain_numbers, is_instance
 
@@ -23,6 +23,7 @@ class Nvidia(Vendor):
     accelerator = "cuda"
     runtime = "CUDA"
     masks = (MASK,)
+    scan_worker = NVML_WORKER
     probe_worker = scanning.CUDA_WORKER
 
     def seems_present(self) -> bool:
