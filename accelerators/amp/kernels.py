@@ -1,4 +1,4 @@
-"""Autocast kernels for a plug-in device that has none, where the first op under autocast would raise.
+"""CUDA's autocast rules as kernels: for a plug-in device that has none, and for the redirect's target.
 
 torch dispatches to them only inside an autocast context, in the thread that entered it.
 """
@@ -6,6 +6,7 @@ torch dispatches to them only inside an autocast context, in the thread that ent
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from .. import torch_internals
 
 _KEY = "AutocastPrivateUse1"
 
-# The three lists follow the op reference of torch.amp for CUDA.
+# The three lists follow CUDA's in ATen/autocast_mode.h.
 _LOW_PRECISION = """
     _convolution addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc
     conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell linalg_multi_dot
@@ -24,18 +25,22 @@ _LOW_PRECISION = """
 """
 _FLOAT32 = """
     acos asin binary_cross_entropy binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss
-    cosine_similarity cross_entropy_loss cumprod cumsum dist erfinv exp expm1 frobenius_norm group_norm
-    hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_matrix_norm linalg_norm
+    cosine_similarity cumprod cumsum dist erfinv exp expm1 frobenius_norm group_norm
+    hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_matrix_norm
     linalg_vector_norm log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss
     multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d norm nuclear_norm pdist
     poisson_nll_loss pow prod reciprocal renorm rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss
-    softmax softplus sum tan triplet_margin_loss
+    softmax softplus sum tan triplet_margin_loss linalg_matrix_sqrth native_layer_norm
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
+# On CUDA these are made of ops from the float32 list. Another device may have one kernel for the whole.
+_COMPOSED = "cross_entropy_loss linalg_norm"
 
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 _lock = threading.Lock()
-_without_autocast = torch_internals.skipping_key(_KEY)
 
 
 def register_kernels() -> None:
@@ -49,9 +54,45 @@ def register_kernels() -> None:
                 others.fallback(torch.library.fallthrough_kernel, _KEY)
             else:  # torch 2.4
                 others.m.fallback_fallthrough(_KEY)  # type: ignore[union-attr]
-        for names, choose in ((_LOW_PRECISION, _low), (_FLOAT32, _full), (_WIDEST, _widest)):
-            for op in _overloads(names):
-                aten.impl(op, _casting(op, choose), _KEY)
+        _register(aten, torch_internals.plugin_device_type(), _KEY)
+
+
+def follow_cuda(device_type: str) -> list[torch.library.Library]:
+    """Put CUDA's rules in place of a device's own, until the list that this returns is emptied."""
+    is_plugin = device_type == torch_internals.plugin_device_type()
+    if is_plugin:
+        register_kernels()
+    if device_type == "xpu" or (is_plugin and _libraries):  # ATen gives the XPU the same lists.
+        return []
+    aten = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        _register(aten, device_type, _KEY if is_plugin else f"Autocast{device_type.upper()}")
+    return [aten]
+
+
+def _register(aten: torch.library.Library, device_type: str, key: str) -> None:
+    def low(arguments: tuple[Any, ...]) -> torch.dtype:
+        return torch.get_autocast_dtype(device_type)
+
+    def full(arguments: tuple[Any, ...]) -> torch.dtype:
+        return torch.float32
+
+    def widest(arguments: tuple[Any, ...]) -> torch.dtype:
+        dtypes = (value.dtype for value in arguments if _is_eligible(value, device_type))
+        return torch.float32 if torch.float32 in dtypes else low(arguments)
+
+    # A device's own kernel for a low-precision op does the same, and also caches the cast weights.
+    lacking = [op for op in _listed(_LOW_PRECISION) if not torch_internals.has_kernel_for_key(op.name(), key)]
+    in_float32 = [*_listed(_FLOAT32), *_overloads(_COMPOSED)]
+    for ops, choose in ((lacking, low), (in_float32, full), (_listed(_WIDEST), widest)):
+        for op in ops:
+            aten.impl(op, _casting(op, choose, device_type, key), key)
+
+
+def _listed(names: str) -> list[Any]:
+    """Return the forms that this version of torch casts on CUDA. Every build has those kernels."""
+    return [op for op in _overloads(names) if torch_internals.has_kernel_for_key(op.name(), "AutocastCUDA")]
 
 
 def _overloads(names: str) -> Iterator[Any]:
@@ -61,40 +102,31 @@ def _overloads(names: str) -> Iterator[Any]:
         yield from filter(torch_internals.returns_a_new_tensor, forms)
 
 
-def _casting(op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype]) -> Callable[..., Any]:
+def _casting(
+    op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype], device_type: str, key: str
+) -> Callable[..., Any]:
+    without_autocast = torch_internals.skipping_key(key)
+
     def kernel(*arguments: Any, **options: Any) -> Any:
         dtype = choose(arguments)
-        with _without_autocast():
+        with without_autocast():
             if options.get("dtype") is None:  # A dtype that the caller names is kept.
-                arguments = _cast(arguments, dtype)
+                arguments = _cast(arguments, dtype, device_type)
             return op(*arguments, **options)
 
     return kernel
 
 
-def _low(arguments: tuple[Any, ...]) -> torch.dtype:
-    return torch.get_autocast_dtype(torch_internals.plugin_device_type())
-
-
-def _full(arguments: tuple[Any, ...]) -> torch.dtype:
-    return torch.float32
-
-
-def _widest(arguments: tuple[Any, ...]) -> torch.dtype:
-    has_full = any(_is_eligible(value) and value.dtype is torch.float32 for value in arguments)
-    return torch.float32 if has_full else _low(arguments)
-
-
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def _cast(value: Any, dtype: torch.dtype, device_type: str) -> Any:
     if isinstance(value, list | tuple):
-        return [_cast(item, dtype) for item in value]
-    return value.to(dtype) if _is_eligible(value) else value
+        return [_cast(item, dtype, device_type) for item in value]
+    return value.to(dtype) if _is_eligible(value, device_type) else value
 
 
-def _is_eligible(value: object) -> bool:
+def _is_eligible(value: object, device_type: str) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.is_floating_point()
         and value.dtype is not torch.float64
-        and value.device.type == torch_internals.plugin_device_type()
+        and value.device.type == device_type
     )
