@@ -5,6 +5,7 @@ environment for good. The parent reports every case as a test. tests/README.md s
 """
 
 import fcntl
+import gc
 import hashlib
 import importlib
 import json
@@ -120,6 +121,7 @@ class _ForkForEachTest:
         self.__name__ = type(self).__name__
 
     def pytest_runtestloop(self, session):
+        gc.freeze()  # Or each fork's first collection would copy every page that holds an object.
         for item in session.items:
             _run_case(self.ids.index(item.nodeid), self.run, item)
         return True
@@ -127,7 +129,7 @@ class _ForkForEachTest:
     def run(self, item):
         for report in runtestprotocol(item, log=False):
             if report.skipped:
-                pytest.skip(report.longrepr[2])
+                pytest.skip(report.longrepr[2].removeprefix("Skipped: "))
             if report.failed:
                 pytest.fail(report.longreprtext)
 
@@ -135,7 +137,7 @@ class _ForkForEachTest:
 def _run_tests(root, ids):
     for name in [name for name in os.environ if name.startswith("PYTEST_")]:
         del os.environ[name]  # The parent's options, and its place among xdist's workers.
-    options = ["-s", "-m", "", "-p", "no:cacheprovider", f"--basetemp={Path.cwd() / 'temp'}"]
+    options = ["-s", "--tb=short", "-m", "", "-p", "no:cacheprovider", f"--basetemp={Path.cwd() / 'temp'}"]
     pytest.main([*options, *(os.path.join(root, each) for each in ids)], [_ForkForEachTest(ids)])
 
 
