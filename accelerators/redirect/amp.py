@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from ..amp.kernels import follow_cuda
 from .journal import Function, Journal
 from .target import Target, names_cuda
 
 
 def patch(journal: Journal, target: Target) -> None:
     if torch.amp.is_autocast_available(target.type):
+        journal.on_undo(follow_cuda(target.type).clear)
         _patch_autocast_state(journal, target)
     _patch_autocast(journal, target)
     _patch_scaler(journal, target)

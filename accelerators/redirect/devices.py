@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -30,11 +31,20 @@ class _Properties:
 
 _CUDA_FIELDS = (
     "L2_cache_size",
+    "clock_rate",
+    "gcnArchName",
     "is_multi_gpu_board",
+    "max_threads_per_block",
     "max_threads_per_multi_processor",
+    "memory_bus_width",
+    "memory_clock_rate",
     "multi_processor_count",
+    "pci_bus_id",
+    "pci_device_id",
+    "pci_domain_id",
     "regs_per_multiprocessor",
     "shared_memory_per_block",
+    "shared_memory_per_block_optin",
     "shared_memory_per_multiprocessor",
     "uuid",
     "warp_size",
@@ -46,7 +56,9 @@ def patch(journal: Journal, target: Target) -> None:
 
     def get_device_properties(device: Any = None) -> _Properties:
         found = target.properties[target.device(device)]
-        return _Properties(found.name or accelerator.name(), found.total_memory, found.integrated)
+        # accelerate asks this so as not to count the host's memory twice.
+        shares_host_memory = target.type == "cpu" or found.integrated
+        return _Properties(found.name or accelerator.name(), found.total_memory, shares_host_memory)
 
     def get_device_capability(device: Any = None) -> tuple[int, int]:
         found = get_device_properties(device)
@@ -81,10 +93,11 @@ def patch(journal: Journal, target: Target) -> None:
     }
     for name, function in queries.items():
         answer(journal, name, function, is_query=True)
-    answer(journal, "init", lambda: None)
     answer(journal, "set_device", set_device)
     answer(journal, "synchronize", lambda device=None: accelerator.synchronize(target.device(device)))
     _patch_contexts(journal, target)
+    _patch_start(journal)
+    _patch_sensors(journal, target)
 
 
 def _patch_presence(journal: Journal, name: str, value: object, nothing: object) -> None:
@@ -97,6 +110,30 @@ def _patch_presence(journal: Journal, name: str, value: object, nothing: object)
         return nothing if not is_dynamo_compiling() and asked_by_insider() else value
 
     journal.replace(torch.cuda, name, ask)
+
+
+def _patch_start(journal: Journal) -> None:
+    original: Function = torch.cuda._lazy_init
+
+    def lazy_init() -> None:
+        # C++ calls this too, before it uses real CUDA, and would never call it again if it succeeded.
+        is_called_by_name = "_lazy_init" in sys._getframe(1).f_code.co_names
+        if not (journal.active and is_called_by_name and not asked_by_insider()):
+            original()
+
+    journal.replace(torch.cuda, "_lazy_init", lazy_init)
+    answer(journal, "_lazy_call", lambda callable, **options: callable(), spare_insiders=True)
+    answer(journal, "init", lambda: None)
+
+
+def _patch_sensors(journal: Journal, target: Target) -> None:
+    """Loggers read these from NVIDIA's driver. No other backend's figure means the same."""
+
+    def unknown(device: Any = None) -> None:
+        target.device(device)
+
+    for name in ("clock_rate", "memory_usage", "power_draw", "temperature", "utilization"):
+        answer(journal, name, unknown)
 
 
 def _patch_contexts(journal: Journal, target: Target) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..accelerator import Accelerator
 from ..registry import get_accelerator
+from .naming import describe
 
 if TYPE_CHECKING:
     import torch
@@ -89,8 +90,3 @@ def _check_same_target(current: Accelerator, wanted: Accelerator) -> None:
             f"CUDA is already redirected to {describe(current)}, so it cannot go to {describe(wanted)}. "
             "Call undo() on the first redirect, or name the same accelerator."
         )
-
-
-def describe(accelerator: Accelerator) -> str:
-    index = accelerator._default_index
-    return accelerator.name() if index is None else f"{accelerator.name()}:{index}"

@@ -9,36 +9,46 @@ from . import (
     amp,
     attention,
     compilers,
+    data_parallel,
+    device_neutral,
     devices,
-    float64,
+    directml,
+    distributed,
+    dtypes,
+    fast_paths,
     legacy_types,
     loading,
     memory,
     optimizers,
-    parallel,
-    parameters,
+    out_of_memory,
     randomness,
     streams,
+    sync_batch_norm,
     tensors,
     unsupported,
 )
 from .journal import Journal
 from .target import Target
 
-# float64 wraps what tensors has patched.
+# dtypes and directml wrap what tensors has patched, and device_neutral answers from the parts before it.
 _PARTS = (
     tensors,
-    float64,
-    parameters,
+    dtypes,
+    directml,
     legacy_types,
     loading,
     devices,
     memory,
     randomness,
     streams,
+    device_neutral,
     amp,
-    parallel,
+    data_parallel,
+    distributed,
+    sync_batch_norm,
     optimizers,
+    out_of_memory,
+    fast_paths,
 )
 
 

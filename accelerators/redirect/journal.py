@@ -5,23 +5,24 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, TypeAlias
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.jit import _builtins
 
 Function: TypeAlias = Callable[..., Any]
 
-_INSIDERS = ("torch", __name__.partition(".")[0])
+_KERNEL_PACKAGES = ("bitsandbytes", "kernels", "triton")
+_INSIDERS = frozenset({"torch", __name__.partition(".")[0], *_KERNEL_PACKAGES})
 _ABSENT = object()
 
 
 def is_insider(module_globals: dict[str, Any]) -> bool:
-    """Say whether code is torch's or this library's.
+    """Say whether code is torch's, this library's, or that of a package of GPU kernels.
 
-    Those two must not believe that there is CUDA: they would go on to call its driver.
+    Those must not believe that there is CUDA: they would go on to call its driver.
     """
     return str(module_globals.get("__name__")).partition(".")[0] in _INSIDERS
 
@@ -85,18 +86,26 @@ class Journal:
         new.__module__ = owner.__module__ if is_method else owner.__name__
         new.__qualname__ = f"{owner.__qualname__}.{name}" if is_method else name
         vars(new)["_redirected"] = True
-        if operator := _builtins._find_builtin(original):
-            _builtins._register_builtin(new, operator)
-            self.on_undo(lambda: _builtins._get_builtin_table().pop(id(new)))
+        with suppress(AttributeError):  # TorchScript is on its way out of torch.
+            scriptable = torch.jit._builtins._get_builtin_table()
+            if id(original) in scriptable:
+                scriptable[id(new)] = scriptable[id(original)]
+                self.on_undo(lambda: scriptable.pop(id(new)))
 
 
 def answer(
-    journal: Journal, name: str, function: Function, *, spare_insiders: bool = False, is_query: bool = False
+    journal: Journal,
+    name: str,
+    function: Function,
+    *,
+    owner: Any = torch.cuda,
+    spare_insiders: bool = False,
+    is_query: bool = False,
 ) -> None:
-    """Let `function` answer in place of `torch.cuda.<name>`. torch.compile traces only a query."""
+    """Let `function` answer in place of `owner.<name>`. torch.compile traces only a query."""
 
     def hook(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     guarded = hook if is_query else torch.compiler.disable(hook)
-    journal.intercept(torch.cuda, name, guarded, spare_insiders=spare_insiders)
+    journal.intercept(owner, name, guarded, spare_insiders=spare_insiders)

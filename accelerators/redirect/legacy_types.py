@@ -1,4 +1,4 @@
-"""torch.cuda.FloatTensor and its kin: as constructors, in `isinstance` and as arguments."""
+"""torch.cuda.FloatTensor, FloatStorage and their kin: as constructors, in `isinstance` and as arguments."""
 
 from __future__ import annotations
 
@@ -28,6 +28,18 @@ class _TensorType(type):
         return (value.device.type, value.dtype, value.layout) == (cls._target.type, cls.dtype, torch.strided)
 
 
+class _StorageType(type):
+    dtype: torch.dtype
+    _target: Target
+
+    def __call__(cls, *args: Any) -> Any:
+        return getattr(torch, cls.__name__)(*args).cuda()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        is_typed = isinstance(value, torch.TypedStorage)
+        return is_typed and (value.device.type, value.dtype) == (cls._target.type, cls.dtype)
+
+
 def patch(journal: Journal, target: Target) -> None:
     dtypes: dict[object, torch.dtype] = {}  # By every way to name a type on the device.
     for name in (f"{kind}Tensor" for kind in _KINDS):
@@ -45,7 +57,7 @@ def patch(journal: Journal, target: Target) -> None:
         non_blocking: bool = False,
         **options: Any,
     ) -> Any:
-        if isinstance(dtype, torch.dtype) and target.lacks_float64(tensor.device):
+        if isinstance(dtype, torch.dtype) and target.lacks_a_dtype(tensor.device):
             return tensor.to(dtype, non_blocking, **options)
         if dtype not in dtypes:
             return original(tensor, dtype, non_blocking, **options)
@@ -54,6 +66,14 @@ def patch(journal: Journal, target: Target) -> None:
 
     journal.intercept(torch.Tensor, "type", convert)
     _patch_default_type(journal, target, dtypes)
+    _patch_storage_types(journal, target)
+
+
+def _patch_storage_types(journal: Journal, target: Target) -> None:
+    for name in (f"{kind}Storage" for kind in (*_KINDS, "ComplexDouble", "ComplexFloat")):
+        if hasattr(torch.cuda, name):
+            members = {"dtype": getattr(torch, name)._dtype, "_target": target, "__module__": "torch.cuda"}
+            journal.set(torch.cuda, name, _StorageType(name, (), members))
 
 
 def _patch_default_type(journal: Journal, target: Target, dtypes: dict[object, torch.dtype]) -> None:

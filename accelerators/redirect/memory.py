@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import gc
+import re
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from ...utilities.units import format_bytes
+from ..torch_internals import has_storage
 from .journal import Journal, answer
 from .target import Target
 
 _RESETS = ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached")
+_CUDA_STATISTIC = re.compile(
+    r"\w+\.(all|small_pool|large_pool)\.(current|peak|allocated|freed)|(num|oversize)_[\w.]+|max_split_size"
+)
+
+
+class _Statistics(dict[str, int]):
+    def __missing__(self, key: str) -> None:
+        """Return None for what only CUDA's allocator counts, such as "segment.all.peak"."""
+        if not _CUDA_STATISTIC.fullmatch(key):
+            raise KeyError(key)
 
 
 class _Meter:
@@ -22,6 +35,13 @@ class _Meter:
         self._highest: dict[torch.device, tuple[int, int]] = {}
 
     def stats(self, device: Any = None) -> dict[str, int]:
+        return _Statistics(self._bytes(device) | self._counters())
+
+    def _counters(self) -> dict[str, int]:
+        """A retry is CUDA's allocator emptying its cache, which never happens here."""
+        return {"num_alloc_retries": 0, "num_ooms": self._target.times_out_of_memory}
+
+    def _bytes(self, device: Any) -> dict[str, int]:
         where = self._target.device(device)
         memory = self._target.accelerator.memory(where)
         allocated = _bytes_in_tensors(where) if memory.allocated is None else memory.allocated
@@ -40,20 +60,27 @@ class _Meter:
         }
 
     def nested_stats(self, device: Any = None) -> dict[str, Any]:
-        nested: dict[str, Any] = {}
-        for key, value in self.stats(device).items():
+        nested: dict[str, Any] = self._counters()
+        for key, value in self._bytes(device).items():
             kind, pool, moment = key.split(".")
             nested.setdefault(kind, {}).setdefault(pool, {})[moment] = value
         return nested
 
     def summary(self, device: Any = None, abbreviated: bool = False) -> str:
-        lines = [f"{key}: {format_bytes(value)}" for key, value in self.stats(device).items()]
+        lines = [f"{key}: {format_bytes(value)}" for key, value in self._bytes(device).items()]
         return "\n".join([f"Memory of {self._target.device(device)}, which stands in for CUDA", *lines])
 
     def reset_peaks(self, device: Any = None) -> None:
         where = self._target.device(device)
         self._target.accelerator.reset_peak_memory(where)
         self._highest.pop(where, None)
+
+    def reset_counters(self, device: Any = None) -> None:
+        self._target.times_out_of_memory = 0
+
+    def used(self, device: Any = None) -> int | None:
+        memory = self._target.accelerator.memory(self._target.device(device))
+        return None if memory.free is None or memory.total is None else memory.total - memory.free
 
     def free_and_total(self, device: Any = None) -> tuple[int | None, int | None]:
         memory = self._target.accelerator.memory(self._target.device(device))
@@ -92,7 +119,16 @@ def patch(journal: Journal, target: Target) -> None:
         "memory_summary": meter.summary,
         "mem_get_info": meter.free_and_total,
         **dict.fromkeys(_RESETS, meter.reset_peaks),
-        "reset_accumulated_memory_stats": lambda device=None: None,  # None are kept.
+        "reset_accumulated_memory_stats": meter.reset_counters,
+        "device_memory_used": meter.used,
+        "list_gpu_processes": lambda device=None: f"{target.name} stands in for CUDA, and lists no processes",
+        "get_allocator_backend": lambda: "native",  # torch's own, as opposed to "cudaMallocAsync".
+        "caching_allocator_enable": lambda value=True: None,
+        "caching_allocator_disabled": nullcontext,
+        **dict.fromkeys(("host_memory_stats", "host_memory_stats_as_nested_dict"), dict),
+        **dict.fromkeys(
+            ("reset_accumulated_host_memory_stats", "reset_peak_host_memory_stats"), lambda: None
+        ),
         "empty_cache": empty_cache,
         "ipc_collect": lambda: None,
         "set_per_process_memory_fraction": set_fraction,
@@ -107,12 +143,19 @@ def _bytes_in_tensors(device: torch.device) -> int:
     plain = {torch.Tensor, torch.nn.Parameter}
     tensors = [each for each in gc.get_objects() if type(each) in plain]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-    storages = [
-        each.untyped_storage() for each in tensors if each.device == device and _has_plain_storage(each)
-    ]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+    blocks = (_block(each) for each in tensors if each.device == device and _is_plain(each))
+    return sum(dict(blocks).values())
 
 
-def _has_plain_storage(tensor: torch.Tensor) -> bool:
+def _block(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return an id and a size for the memory that a tensor and its views occupy."""
+    if has_storage(tensor):
+        storage = tensor.untyped_storage()
+        return storage._cdata, storage.nbytes()
+    base = tensor if tensor._base is None else tensor._base  # DirectML shows no storage.
+    return id(base), base.nbytes
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
     is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return tensor.layout is torch.strided and not is_wrapper

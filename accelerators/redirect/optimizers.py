@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from ..torch_internals import plugin_device_type
 from .journal import Function, Journal
 from .target import Target
 
 
 def patch(journal: Journal, target: Target) -> None:
     options = ["capturable"]  # For CUDA graphs.
-    if target.type == torch._C._get_privateuse1_backend_name():
+    if target.type == plugin_device_type():
         options.append("fused")
 
     def turned_off(settings: dict[str, Any]) -> dict[str, bool]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .journal import Function, Journal, answer
+from .stand_ins import intercept_class
 from .target import Target, names_cuda
 
 
@@ -44,6 +45,12 @@ def patch(journal: Journal, target: Target) -> None:
             kwargs["device_type"] = kwargs.get("device_type") or "cuda"
         return original(devices, *args, **kwargs)
 
+    def make_generator(real: Function, /, *args: Any, **kwargs: Any) -> Any:
+        device = args[0] if args else kwargs.get("device")
+        if names_cuda(device):
+            return accelerator.generator(device=target.device(device))
+        return real(*args, **kwargs)
+
     seeders: dict[str, Function] = {
         "manual_seed": lambda seed: reseed([target.device()], seed),
         "manual_seed_all": lambda seed: reseed(target.devices, seed),
@@ -59,7 +66,7 @@ def patch(journal: Journal, target: Target) -> None:
     answer(journal, "set_rng_state_all", set_rng_state_all)
     journal.intercept(torch.random, "fork_rng", fork_rng, spare_insiders=True)
     journal.set(torch.cuda, "default_generators", _DefaultGenerators(target))
-    journal.set(torch, "Generator", _generator_class(target))
+    intercept_class(journal, "Generator", make_generator)
 
 
 class _DefaultGenerators:
@@ -80,26 +87,3 @@ class _DefaultGenerators:
         if not generators:
             raise target.refusal("torch.cuda.default_generators", "Make a torch.Generator('cuda')")
         return generators[device.index]
-
-
-def _generator_class(target: Target) -> type:
-    """Return a class, since torch.Generator is used in `isinstance`, in annotations and as a base."""
-    real: Any = torch.Generator
-
-    class Placing(type(real)):  # type: ignore[misc]
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if cls is not stand_in:
-                return super().__call__(*args, **kwargs)
-            device = args[0] if args else kwargs.get("device")
-            if target.is_open and names_cuda(device):
-                return target.accelerator.generator(device=target.device(device))
-            return real(*args, **kwargs)
-
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, real) if cls is stand_in else bool(super().__instancecheck__(value))
-
-        def __subclasscheck__(cls, other: type) -> bool:
-            return issubclass(other, real) if cls is stand_in else bool(super().__subclasscheck__(other))
-
-    stand_in: type = Placing("Generator", (real,), {"__module__": "torch", "__doc__": real.__doc__})
-    return stand_in

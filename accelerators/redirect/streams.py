@@ -147,6 +147,19 @@ def patch(journal: Journal, target: Target) -> None:
     answer(journal, "set_stream", lambda stream: None if stream is None else stream._make_current())
     answer(journal, "is_current_stream_capturing", lambda: False, is_query=True)
     _silence_annotations(journal)
+    _patch_sync_debugging(journal, target)
+
+
+def _patch_sync_debugging(journal: Journal, target: Target) -> None:
+    def set_mode(debug_mode: int | str) -> None:
+        if debug_mode not in (0, "default"):
+            target.warn_once(
+                f"torch.cuda.set_sync_debug_mode has no effect, because CUDA is redirected to {target.name}. "
+                "Look for synchronizing calls on an NVIDIA GPU."
+            )
+
+    answer(journal, "set_sync_debug_mode", set_mode)
+    answer(journal, "get_sync_debug_mode", lambda: 0)
 
 
 def _silence_annotations(journal: Journal) -> None:

@@ -11,9 +11,12 @@ import torch
 from ...utilities.exceptions import warn
 from ...utilities.units import plural
 from ..accelerator import Accelerator
-from .handle import describe
+from .naming import describe
 
 _SPELLINGS = frozenset({str, int, torch.device})
+_PYTHON_DTYPES = {float: torch.float64, complex: torch.complex128}
+# accelerate looks for " out of memory.", and Lightning for "CUDA" and "out of memory".
+_OUT_OF_MEMORY = "CUDA out of memory."
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -44,6 +47,16 @@ def visible_devices(accelerator: Accelerator) -> list[torch.device]:
     return [accelerator.device(index) for index in range(accelerator.auto_device_count())]
 
 
+def _lacked_dtypes(accelerator: Accelerator, device: torch.device) -> dict[object, torch.dtype | None]:
+    stored: dict[object, torch.dtype | None] = {}
+    for dtype in {each for each in vars(torch).values() if isinstance(each, torch.dtype)}:
+        try:
+            stored[dtype] = accelerator.stored_dtype(dtype, device)
+        except TypeError:
+            stored[dtype] = None
+    return {dtype: other for dtype, other in stored.items() if other is not dtype}
+
+
 class Target:
     """An accelerator, seen through CUDA's ordinals."""
 
@@ -57,14 +70,17 @@ class Target:
         self.pins = hasattr(torch, "accelerator") and all(
             each.supports_pinned_memory for each in self.properties.values()
         )
-        self._without_float64 = {
-            device for device, each in self.properties.items() if each.supports_float64 is False
+        # For each device that lacks a dtype, what takes its place. None means that nothing can.
+        self.lacked_dtypes = {
+            device: found for device in self.devices if (found := _lacked_dtypes(accelerator, device))
         }
         self._places: dict[object, Any] = {}
         self._warned: set[str] = set()
         self.is_open = True
+        self.times_out_of_memory = 0
         self.place = self._fast_place()
-        self.lacks_float64 = _constant(self._lacks_float64)
+        self.lacks_a_dtype = _constant(self._lacks_a_dtype)
+        self.substitute = _constant(self._substitute)
         self.warn_once = _constant(self._warn_once)
 
     def close(self) -> None:
@@ -89,6 +105,9 @@ class Target:
             if (ordinal is None or ordinal == -1) and len(self.devices) > 1:
                 return self.current()
             found = self._by_ordinal(ordinal)
+        elif self.type != "cpu" and isinstance(device, (str, torch.device)) and str(device) == self.type:
+            # On DirectML, a tensor that was made without an index mixes with no other.
+            return self.current()
         else:
             found = device
         if type(device) in _SPELLINGS:
@@ -108,18 +127,41 @@ class Target:
             return self.current()
         return self._by_ordinal(found.index)
 
+    def is_named_by(self, device: Any) -> bool:
+        """Say whether a device argument means CUDA, or the kind of device that stands in for it."""
+        return names_cuda(device) or str(device).partition(":")[0] == self.type
+
+    def holds(self, device: torch.device) -> bool:
+        """Say whether a tensor's true device has a CUDA ordinal."""
+        return device.type == self.type and (device.index is None or device in self.devices)
+
     def current(self) -> torch.device:
         return self.devices[0] if len(self.devices) == 1 else self.accelerator.current_device()
 
-    def _lacks_float64(self, device: Any) -> bool:
+    def _lacked_on(self, device: Any) -> dict[object, torch.dtype | None]:
         placed = self.place(device)
         if isinstance(placed, str):
             placed = torch.device(placed)
         elif not isinstance(placed, torch.device):  # A tracer's proxy, or a mistake for torch to report.
-            return False
-        if placed.index is None and placed.type == self.type:
-            placed = self.current()
-        return placed in self._without_float64
+            return {}
+        return self.lacked_dtypes.get(placed, {})
+
+    def _lacks_a_dtype(self, device: Any) -> bool:
+        return bool(self._lacked_on(device))
+
+    def _substitute(self, dtype: Any, device: Any) -> torch.dtype | None:
+        """Return the dtype to use instead if the device cannot hold this one, and say so once."""
+        lacked, dtype = self._lacked_on(device), _PYTHON_DTYPES.get(dtype, dtype)
+        if dtype not in lacked:
+            return None
+        name, other = str(dtype).removeprefix("torch."), lacked[dtype]
+        if other is None:
+            raise self.refusal(f"A {name} tensor on the device", "Keep it on the CPU")
+        self._warn_once(
+            f"A {self.accelerator.name()} device has no {name}, so {name} becomes "
+            f"{str(other).removeprefix('torch.')} on it. Keep on the CPU whatever needs that dtype."
+        )
+        return other
 
     def ordinal(self, device: Any = None) -> int:
         return self.devices.index(self.device(device))
@@ -135,6 +177,14 @@ class Target:
             f"{feature} needs real CUDA, and CUDA is redirected to {self.name}. "
             f"{remedy}, or run on an NVIDIA GPU."
         )
+
+    def raise_if_out_of_memory(self, error: RuntimeError) -> None:
+        """Raise CUDA's error for a full device in place of the target's."""
+        is_new = self.is_open and not str(error).startswith(_OUT_OF_MEMORY)
+        if is_new and self.accelerator.is_out_of_memory(error):
+            self.times_out_of_memory += 1
+            message = f"{_OUT_OF_MEMORY} Use a smaller batch. CUDA is redirected to {self.name}: {error}"
+            raise torch.cuda.OutOfMemoryError(message) from error
 
     def _by_ordinal(self, ordinal: int | None) -> torch.device:
         first = self.devices[0]

@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._device import DeviceContext
 from torch.utils.data import DataLoader
 
+from ..moving import keeping_parameters
+from ..torch_internals import plugin_device_type
 from .journal import Function, Journal, asked_by_insider
 from .target import Target
 
@@ -44,6 +46,7 @@ def patch(journal: Journal, target: Target) -> None:
     for owner, name in factories():
         journal.replace(owner, name, _placing_factory(getattr(owner, name), target))
     _patch_moves(journal, target)
+    _patch_modules(journal, target)
     _patch_default_device(journal, target)
     for owner in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
         _patch_is_cuda(journal, target, owner)
@@ -55,13 +58,17 @@ def _placing_factory(original: Function, target: Target) -> Function:
     place, pins = target.place, target.pins
 
     def factory(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs:
-            return original(*args)
-        if "device" in kwargs:
-            kwargs["device"] = place(kwargs["device"])
-        if "pin_memory" in kwargs and not pins and target.is_open:
-            kwargs["pin_memory"] = False
-        return original(*args, **kwargs)
+        try:
+            if not kwargs:
+                return original(*args)
+            if "device" in kwargs:
+                kwargs["device"] = place(kwargs["device"])
+            if "pin_memory" in kwargs and not pins and target.is_open:
+                kwargs["pin_memory"] = False
+            return original(*args, **kwargs)
+        except RuntimeError as error:
+            target.raise_if_out_of_memory(error)
+            raise
 
     return factory
 
@@ -71,14 +78,18 @@ def _placing_move(original: Function, target: Target) -> Function:
     place, dtype = target.place, torch.dtype
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and len(args) == 1:  # By far the commonest call, and the cheapest to pass on.
-            where = args[0]
-            return original(self, where if type(where) is dtype else place(where))
-        if "device" in kwargs:
-            kwargs["device"] = place(kwargs["device"])
-        elif args:
-            args = (place(args[0]), *args[1:])
-        return original(self, *args, **kwargs)
+        try:
+            if not kwargs and len(args) == 1:  # By far the commonest call, and the cheapest to pass on.
+                where = args[0]
+                return original(self, where if type(where) is dtype else place(where))
+            if "device" in kwargs:
+                kwargs["device"] = place(kwargs["device"])
+            elif args:
+                args = (place(args[0]), *args[1:])
+            return original(self, *args, **kwargs)
+        except RuntimeError as error:
+            target.raise_if_out_of_memory(error)
+            raise
 
     return to
 
@@ -101,6 +112,16 @@ def _patch_moves(journal: Journal, target: Target) -> None:
     journal.replace(torch.Tensor, "to", _placing_move(torch.Tensor.to, target))
     journal.intercept(torch.Tensor, "cuda", cuda)
     journal.intercept(torch._C._nn, "_parse_to", parse_to)  # Module.to reads its arguments with this.
+
+
+def _patch_modules(journal: Journal, target: Target) -> None:
+    """On CUDA a moved module keeps its parameter objects. On a plug-in's device torch makes new ones."""
+
+    def apply(original: Function, module: torch.nn.Module, fn: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(module, keeping_parameters(module, fn), *args, **kwargs)
+
+    if target.type == plugin_device_type():
+        journal.intercept(torch.nn.Module, "_apply", apply)
 
 
 def _patch_default_device(journal: Journal, target: Target) -> None:

@@ -23,9 +23,11 @@ def patch(journal: Journal, target: Target, untouched: dict[str, Any]) -> None:
         if name in _HARMLESS or value is not untouched.get(name):
             continue
         if inspect.isclass(value) and not issubclass(value, BaseException):
-            journal.replace(torch.cuda, name, _refusing_class(target, name, value))
+            journal.replace(torch.cuda, name, _refusing_class(target, f"torch.cuda.{name}", value))
         elif callable(value) and not inspect.isclass(value):
-            answer(journal, name, _refusing(target, name))
+            answer(journal, name, _refusing(target, f"torch.cuda.{name}"))
+    if graph := getattr(getattr(torch, "accelerator", None), "Graph", None):
+        journal.set(torch.accelerator, "Graph", _refusing_class(target, "torch.accelerator.Graph", graph))
     # Importing it here would load setuptools, which may be missing.
     extensions = ["torch.utils.cpp_extension"]
     journal.on_undo(after_import(extensions, lambda module: _patch_extensions(journal, target, module)))
@@ -33,7 +35,7 @@ def patch(journal: Journal, target: Target, untouched: dict[str, Any]) -> None:
 
 def _refusing(target: Target, name: str) -> Function:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise target.refusal(f"torch.cuda.{name}")
+        raise target.refusal(name)
 
     return refuse
 
@@ -45,7 +47,8 @@ def _refusing_class(target: Target, name: str, original: type) -> type:
         def __getattr__(cls, member: str) -> Any:
             return getattr(original, member)
 
-    return KeepsMembers(name, (), {"__new__": _refusing(target, name), "__module__": "torch.cuda"})
+    module, _, own = name.rpartition(".")
+    return KeepsMembers(own, (), {"__new__": _refusing(target, name), "__module__": module})
 
 
 def _patch_extensions(journal: Journal, target: Target, module: ModuleType) -> None:

@@ -61,7 +61,7 @@ def builds_on_meta(device):
 def test_during_and_after(target, accelerator, check):
     with redirect_cuda(target):
         check(accelerator.device())
-    check(accelerator.device())
+    check(torch.device("cpu") if check is compiles else accelerator.device())  # DirectML cannot compile.
 
 
 def test_lazy_module_goes_to_cuda(device):
@@ -90,6 +90,62 @@ def test_compiled_code_may_call_torch_cuda(device):
 
     torch.compiler.reset()
     assert torch.compile(function, backend="eager")(torch.ones(2).cuda()).tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_compiled_modules_may_nest_and_break_the_graph(device):
+    class Inner(nn.Module):
+        def forward(self, x):
+            return x + torch.ones(2, device=torch.device(0)) * isinstance(x.device, torch.device)
+
+    class Breaking(Inner):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    whole = torch.compile(nn.Sequential(Inner(), nn.ReLU(), Inner()), backend=backend, fullgraph=True)
+    assert whole(torch.ones(2)).tolist() == [3, 3] and len(graphs) == 1
+    assert torch.compile(nn.Sequential(Inner(), Breaking()), backend=backend)(torch.ones(2)).tolist() == [
+        3,
+        3,
+    ]
+    assert len(graphs) == 3
+
+
+@pytest.mark.parametrize("target", ["directml"])
+def test_compile_falls_back_with_one_warning(device):
+    model, x = nn.Linear(2, 1).cuda(), torch.ones(2).cuda()
+    with pytest.warns(UserWarning, match="torch.compile is off.*directml") as caught:
+        compiled = torch.compile(model, mode="reduce-overhead")
+        assert torch.compile(fullgraph=True)(neutral)(x).tolist() == [2, 3]
+        model.compile()
+        assert compiled(x).item() == model(x).item()
+    assert sum("torch.compile is off" in str(each.message) for each in caught) == 1
+    assert compiled._orig_mod is model and "_orig_mod.weight" in compiled.state_dict()
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize(
+    ("name", "costs_compile"),
+    [
+        ("torch._dynamo.trace_rules.get_torch_obj_rule_map", False),
+        ("torch._dynamo.variables.TensorVariable.method_attr_is_cuda", True),
+        ("torch._dynamo.eval_frame.skip_code", True),
+    ],
+)
+def test_a_renamed_name_of_the_compiler_spares_the_rest(target, monkeypatch, name, costs_compile):
+    monkeypatch.delattr(name)
+    with redirect_cuda(target):
+        assert torch.ones(1, device="cuda").is_cuda
+        if costs_compile:
+            with pytest.warns(UserWarning, match=f"torch.compile is off.*{name.rpartition('.')[2]}"):
+                assert torch.compile(lambda x: x.is_cuda)(torch.ones(1))
 
 
 def test_compiled_code_may_autocast(device):

@@ -51,6 +51,57 @@ def test_memory_follows_tensors(device):
         torch.cuda.set_per_process_memory_fraction(0.5)
 
 
+def test_harmless_queries_are_answered(device):
+    stats = torch.cuda.memory_stats()
+    assert (stats["num_alloc_retries"], stats["num_ooms"], stats["segment.all.peak"]) == (0, 0, None)
+    with pytest.raises(KeyError):
+        stats["misspelt"]
+    assert torch.cuda.get_allocator_backend() == "native"
+    assert torch.cuda.utilization() is torch.cuda.temperature(0) is None
+    torch.cuda.set_sync_debug_mode("default")
+    with pytest.warns(UserWarning, match="has no effect"):
+        torch.cuda.set_sync_debug_mode("error")
+    assert torch.cuda.get_sync_debug_mode() == 0
+    called = []
+    torch.cuda._lazy_init()
+    torch.cuda._lazy_call(lambda: called.append(True))
+    assert called
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_legacy_storages(device):
+    storage = torch.cuda.FloatStorage([1, 2])
+    assert storage.tolist() == [1, 2] and storage.is_cuda
+    assert isinstance(storage, torch.cuda.FloatStorage) and not isinstance(storage, torch.cuda.IntStorage)
+
+
+def test_running_out_of_memory_is_cudas_error(target, device):
+    class Growing(torch.nn.Module):
+        def forward(self, x):
+            return x.expand(2**58).clone()
+
+    def backward():
+        x = torch.ones(1, device="cuda", requires_grad=True)
+        x.register_hook(Growing().forward)
+        x.sum().backward()
+
+    for attempt in (
+        lambda: torch.empty(2**58, device="cuda"),
+        lambda: torch.ones(1).expand(2**58).to("cuda", copy=True),
+        lambda: torch.nn.Sequential(Growing())(torch.ones(1).cuda()),
+        backward,
+    ):
+        with pytest.raises(
+            torch.cuda.OutOfMemoryError, match=rf"^CUDA out of memory\. .*{target}: .*allocat"
+        ):
+            attempt()
+    assert torch.cuda.memory_stats()["num_ooms"] == 4
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied") as caught:
+        torch.nn.Linear(2, 2).cuda()(torch.ones(1, 3).cuda())
+    assert type(caught.value) is RuntimeError
+
+
 def test_seeds_and_states(device):
     def draw():
         return torch.rand(3, device="cuda").tolist()
@@ -113,7 +164,7 @@ def test_every_public_name_still_resolves(target):
 
 def test_what_cannot_work_says_so(target, device):
     message = f"needs real CUDA, and CUDA is redirected to {target}"
-    for name in ("CUDAGraph", "graph", "make_graphed_callables", "cudart", "utilization", "ExternalStream"):
+    for name in ("CUDAGraph", "graph", "make_graphed_callables", "cudart", "ExternalStream"):
         with pytest.raises(NotImplementedError, match=f"torch.cuda.{name} {message}"):
             getattr(torch.cuda, name)()
     with pytest.raises(NotImplementedError, match=message):

@@ -17,7 +17,7 @@ from anydevice.accelerators import (
     get_accelerator,
     redirect_cuda,
 )
-from anydevice.accelerators.redirect import parallel
+from anydevice.accelerators.redirect import distributed
 
 pytestmark = pytest.mark.every_torch
 
@@ -68,7 +68,7 @@ def test_undo_restores_every_attribute(target, before):
 
 @pytest.mark.parametrize("error", [AttributeError, KeyboardInterrupt])
 def test_failure_half_way_leaves_torch_as_it_was(target, before, error, mocker):
-    mocker.patch.object(parallel, "_patch_distributed", side_effect=error)
+    mocker.patch.object(distributed, "patch", side_effect=error)
     with pytest.raises(error):
         redirect_cuda(target)
     assert changes(before) == []
@@ -190,7 +190,8 @@ def test_operations_without_a_device_are_untouched(target, before):
         }
         assert not torch.overrides.has_torch_function((torch.ones(1),))
     assert "zeros" in changed
-    assert not changed & {"add", "__add__", "matmul", "linear", "double", "scaled_dot_product_attention"}
+    assert not changed & {"add", "__add__", "matmul", "linear", "scaled_dot_product_attention"}
+    assert ("double" in changed) == (target == "directml")  # It lacks some dtypes.
 
 
 def test_patches_pass_for_the_originals(device):

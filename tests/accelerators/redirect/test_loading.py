@@ -69,6 +69,24 @@ def test_torchscript_archive(device, tmp_path):
     assert torch.jit.load(tmp_path / "linear.pt", map_location="cuda").weight.device == device
 
 
+def test_own_checkpoint_is_like_one_from_cuda(device):
+    weight = torch.nn.Parameter(torch.ones(2).cuda())
+    torch.save({"weight": weight, "flags": torch.tensor([True]).cuda()}, "own.pt")
+    loaded = torch.load("own.pt", map_location="cpu", weights_only=True)
+    assert loaded["weight"].requires_grad and isinstance(loaded["weight"], torch.nn.Parameter)
+    assert {name: (each.device.type, each.tolist()) for name, each in loaded.items()} == {
+        "weight": ("cpu", [1, 1]),
+        "flags": ("cpu", [True]),
+    }
+
+
+@pytest.mark.parametrize("target", ["directml"])
+def test_storage_on_a_device_that_shows_none(device):
+    with pytest.raises(NotImplementedError, match="A storage on the device needs real CUDA"):
+        torch.ones(2).untyped_storage().cuda()
+
+
+@pytest.mark.parametrize("target", ["cpu"])
 def test_storages(device):
     storage = torch.tensor([1, 2], dtype=torch.uint8).untyped_storage()
     assert storage.cuda().device == storage.to(device="cuda").device == device

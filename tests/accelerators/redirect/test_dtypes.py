@@ -54,8 +54,36 @@ def test_defaults_and_other_dtypes(device):
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.tensor(np.ones(1, np.int16), device="cuda:1").dtype is torch.int16
-    assert WIDE.cdouble().cuda(1).dtype is torch.complex64
     assert WIDE.cuda(1).to("cpu", torch.float64).dtype is torch.float64
+
+
+def test_bfloat16_never_reaches_directml(device):
+    half = WIDE.bfloat16()
+    torch.save(half, "half.pt")
+    with pytest.warns(UserWarning, match="no bfloat16, so bfloat16 becomes float32"):
+        results = [
+            half.cuda(),
+            half.float().cuda().bfloat16(),
+            torch.tensor([1.5, 2.5], dtype=torch.bfloat16, device="cuda"),
+            torch.nn.ParameterList([half.float()]).to("cuda", torch.bfloat16)[0],
+            torch.load("half.pt", map_location="cuda", weights_only=True),
+        ]
+    assert [(each.dtype, each.device, each.tolist()) for each in results] == [
+        (torch.float32, device, [1.5, 2.5])
+    ] * 5
+
+
+def test_complex_numbers_are_refused_before_directml_aborts(device):
+    x = torch.ones(2).cuda()
+    for attempt in (
+        WIDE.cfloat().cuda,
+        x.cdouble,
+        lambda: torch.tensor([1j], device="cuda"),
+        lambda: torch.polar(x, x),
+        lambda: torch.fft.rfft(x),
+    ):
+        with pytest.raises(NotImplementedError, match=r"complex.*directml.*Keep it on the CPU"):
+            attempt()
 
 
 def test_gradient_comes_back_in_float64(device):

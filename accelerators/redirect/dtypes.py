@@ -1,4 +1,4 @@
-"""float64 becomes float32 on its way to a device that has none. Other devices pay nothing for this."""
+"""A dtype that a device lacks becomes one that it has, on the way there. Other devices pay nothing."""
 
 from __future__ import annotations
 
@@ -12,52 +12,62 @@ from .journal import Function, Journal
 from .target import Target
 from .tensors import factories
 
-NARROWER: dict[Any, torch.dtype] = {
-    torch.float64: torch.float32,
-    torch.complex128: torch.complex64,
-    float: torch.float32,
-    complex: torch.complex64,
-}
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
-
-
-def narrow_dtype(target: Target, dtype: Any, device: Any) -> torch.dtype | None:
-    """Return the dtype to use instead if the device cannot hold this one, and say so once."""
-    if dtype not in NARROWER or not target.lacks_float64(device):
-        return None
-    target.warn_once(
-        f"A {target.accelerator.name()} device has no float64, so float64 becomes float32 on it, and "
-        "complex128 complex64. Keep on the CPU whatever needs the precision."
-    )
-    return NARROWER[dtype]
+_CONVERSIONS = {
+    "bfloat16": torch.bfloat16,
+    "cdouble": torch.complex128,
+    "cfloat": torch.complex64,
+    "double": torch.float64,
+}
+_MAKING_COMPLEX = (
+    (torch, "complex polar stft view_as_complex"),
+    (torch.fft, "fft fft2 fftn ifft ifft2 ifftn ihfft ihfft2 ihfftn rfft rfft2 rfftn"),
+    (torch.linalg, "eig eigvals"),
+)
 
 
 def patch(journal: Journal, target: Target) -> None:
-    if not any(map(target.lacks_float64, target.devices)):
+    if not target.lacked_dtypes:
         return
     for owner, name in factories():
         if name not in ("new", "from_dlpack"):  # They take no dtype.
             journal.intercept(owner, name, _narrowing_factory(target, name in _FROM_DATA))
 
     def to(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        device, dtype, flags = _read_move(tensor, args, kwargs)
-        narrower = narrow_dtype(target, dtype, device)
+        device, dtype, flags = read_move(tensor, args, kwargs)
+        narrower = target.substitute(dtype, device)
         if narrower is None:
             return original(tensor, *args, **kwargs)
         options = {key: value for key, value in kwargs.items() if key not in ("device", "dtype")}
-        # Converted where it is, since the device may refuse even to be the end of a float64 copy.
+        # Converted where it is, since the device may refuse even to be the end of such a copy.
         return original(original(tensor, narrower), device, narrower, *flags, **options)
 
-    def widen(dtype: torch.dtype) -> Function:
+    def convert(dtype: torch.dtype) -> Function:
         return lambda original, tensor, **options: (
             tensor.to(dtype, **options)
-            if target.lacks_float64(tensor.device)
+            if target.lacks_a_dtype(tensor.device)
             else original(tensor, **options)
         )
 
     journal.intercept(torch.Tensor, "to", to)
-    journal.intercept(torch.Tensor, "double", widen(torch.float64))
-    journal.intercept(torch.Tensor, "cdouble", widen(torch.complex128))
+    for name, dtype in _CONVERSIONS.items():
+        journal.intercept(torch.Tensor, name, convert(dtype))
+    if any(torch.complex64 in lacked for lacked in target.lacked_dtypes.values()):
+        _refuse_complex_results(journal, target)
+
+
+def _refuse_complex_results(journal: Journal, target: Target) -> None:
+    """These make complex numbers of real ones, with no dtype in sight."""
+
+    def compute(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        for each in (*args, *kwargs.values()):
+            if isinstance(each, torch.Tensor):
+                target.substitute(torch.complex64, each.device)  # It raises if there is none.
+        return original(*args, **kwargs)
+
+    for owner, names in _MAKING_COMPLEX:
+        for name in names.split():
+            journal.intercept(owner, name, compute)
 
 
 def _narrowing_factory(target: Target, from_data: bool) -> Function:
@@ -66,14 +76,14 @@ def _narrowing_factory(target: Target, from_data: bool) -> Function:
         device = kwargs.get("device")
         if device is None:
             device = _default_device() if template is None else template.device
-        if device is None or not target.lacks_float64(device):
+        if device is None or not target.lacks_a_dtype(device):
             return original(*args, **kwargs)
         dtype = kwargs.get("dtype")
         if dtype is None and template is not None:
             dtype = template.dtype
-        elif dtype is None and (from_data or torch.get_default_dtype() is torch.float64):
+        elif dtype is None and (from_data or torch.get_default_dtype() is not torch.float32):
             dtype = _inferred_dtype(original, args, kwargs)
-        if narrower := narrow_dtype(target, dtype, device):
+        if narrower := target.substitute(dtype, device):
             kwargs["dtype"] = narrower
         return original(*args, **kwargs)
 
@@ -93,7 +103,7 @@ def _inferred_dtype(factory: Function, args: tuple[Any, ...], kwargs: dict[str, 
     return factory(*args, **{**kwargs, "device": "meta"}).dtype
 
 
-def _read_move(
+def read_move(
     tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, Any, list[bool]]:
     """Return the device and dtype that `tensor.to(*args, **kwargs)` asks for, and its positional flags."""

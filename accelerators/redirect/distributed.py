@@ -1,4 +1,4 @@
-"""DataParallel on one device, and process groups on the target's backend."""
+"""Process groups and DistributedDataParallel, on the target's backend."""
 
 from __future__ import annotations
 
@@ -9,72 +9,14 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch.nn.parallel._functions import Scatter
-from torch.nn.parallel.scatter_gather import scatter_kwargs
 
 from .journal import Function, Journal
 from .target import Target, names_cuda
 
 
 def patch(journal: Journal, target: Target) -> None:
-    _patch_data_parallel(journal, target)
-    if distributed.is_available():
-        _patch_distributed(journal, target)
-
-
-def _call_scattered(module: Function, args: Any, kwargs: Any) -> Any:
-    return module(*(args[0] if args else ()), **(kwargs[0] if kwargs else {}))
-
-
-def _patch_data_parallel(journal: Journal, target: Target) -> None:
-    def begin(
-        original: Function,
-        wrapper: Any,
-        module: nn.Module,
-        device_ids: Any = None,
-        output_device: Any = None,
-        dim: int = 0,
-    ) -> None:
-        nn.Module.__init__(wrapper)
-        device = target.device(next(iter(device_ids or ()), None))
-        wrapper.module, wrapper.dim, wrapper.src_device_obj = module.to(device), dim, device
-        wrapper.output_device = target.ordinal(device)
-        wrapper.device_ids = [wrapper.output_device]
-
-    def forward(original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not wrapper.device_ids:  # Made before the redirect, without a device.
-            return original(wrapper, *args, **kwargs)
-        # Subclasses override scatter to unpack their own kind of batch.
-        return _call_scattered(wrapper.module, *wrapper.scatter(args, kwargs, wrapper.device_ids[:1]))
-
-    def data_parallel(
-        original: Function,
-        module: nn.Module,
-        inputs: Any,
-        device_ids: Any = None,
-        output_device: Any = None,
-        dim: int = 0,
-        module_kwargs: Any = None,
-    ) -> Any:
-        if not isinstance(inputs, tuple):
-            inputs = () if inputs is None else (inputs,)
-        first = target.ordinal(next(iter(device_ids or ()), None))
-        return _call_scattered(module, *scatter_kwargs(inputs, module_kwargs, [first], dim))
-
-    def scatter(original: Function, devices: Any, sizes: Any, dim: int, tensor: Any) -> Any:
-        if len(devices) == 1:
-            parts = [tensor]
-        else:
-            parts = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(sizes, dim)
-        return tuple(part.to(target.device(each)) for part, each in zip(parts, devices, strict=False))
-
-    journal.intercept(Scatter, "apply", scatter)
-    journal.intercept(nn.DataParallel, "__init__", begin)
-    journal.intercept(nn.DataParallel, "forward", forward)
-    journal.intercept(nn.parallel, "data_parallel", data_parallel)
-
-
-def _patch_distributed(journal: Journal, target: Target) -> None:
+    if not distributed.is_available():
+        return
     backend = target.accelerator.distributed_backend
     # gloo works in host memory, and takes no device.
     binds_devices = target.type != "cpu" and backend != "gloo"

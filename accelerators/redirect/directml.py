@@ -1,0 +1,139 @@
+"""What CUDA programs do as a matter of course, and torch-directml refuses or gets wrong."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..directml import DirectMLAccelerator
+from ..torch_internals import can_assign_data, has_storage, replace_contents
+from .dtypes import read_move
+from .journal import Function, Journal
+from .target import Target
+
+# These find tied weights by their addresses. Anybody else might read from one, and gets torch's error.
+_COMPARING = ("accelerate.", "diffusers.", "huggingface_hub.", "peft.", "safetensors.", "transformers.")
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """What libraries ask of a storage before they save a model: its size, and whether another shares it."""
+
+    device: torch.device
+    _identity: int
+    _size: int
+
+    def data_ptr(self) -> int:
+        return self._identity
+
+    def nbytes(self) -> int:
+        return self._size
+
+    size = __len__ = nbytes
+
+
+def patch(journal: Journal, target: Target) -> None:
+    if isinstance(target.accelerator, DirectMLAccelerator):
+        _patch_moves(journal, target)
+        _patch_data(journal, target)
+        _patch_addresses(journal, target)
+        _patch_inference_mode(journal)
+
+
+def _patch_moves(journal: Journal, target: Target) -> None:
+    def by_way_of_the_cpu(source: Any, destination: Any) -> Any:
+        """Only `cpu()` leaves an adapter safely. Other copies skip the cast, or lose the values."""
+        is_on_an_adapter = isinstance(source, torch.Tensor) and source.device.type == target.type
+        return source.cpu() if is_on_an_adapter and torch.device(destination) != source.device else source
+
+    def to(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        placed = target.place(read_move(tensor, args, kwargs)[0])
+        if "memory_format" in kwargs and target.is_named_by(placed):
+            del kwargs["memory_format"]  # It has only one, and the choice changes no value.
+        return original(by_way_of_the_cpu(tensor, placed), *args, **kwargs)
+
+    def copy_(original: Function, tensor: torch.Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor, by_way_of_the_cpu(other, tensor.device), *args, **kwargs)
+
+    def assign(original: Function, tensor: torch.Tensor, index: Any, value: Any) -> None:
+        original(tensor, index, by_way_of_the_cpu(value, tensor.device))
+
+    def new(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Its result has no index, and would not mix with the tensor that it came from."""
+        if tensor.device.type != target.type or kwargs:
+            return original(tensor, *args, **kwargs)
+        return original(torch.empty(0, dtype=tensor.dtype, device="cpu"), *args).to(tensor.device)
+
+    journal.intercept(torch.Tensor, "to", to)
+    journal.intercept(torch.Tensor, "type_as", lambda original, tensor, other: tensor.to(other))
+    journal.intercept(torch.Tensor, "copy_", copy_)
+    journal.intercept(torch.Tensor, "__setitem__", assign)
+    journal.intercept(torch.Tensor, "new", new)
+
+
+def _patch_data(journal: Journal, target: Target) -> None:
+    """Offloading code moves a weight by `weight.data = weight.data.cuda()`."""
+    data: Any = torch.Tensor.data
+
+    def assign(tensor: torch.Tensor, contents: Any) -> None:
+        ends = {tensor.device.type, contents.device.type} if isinstance(contents, torch.Tensor) else None
+        if ends != {"cpu", target.type} or not tensor.is_leaf or can_assign_data(tensor, contents):
+            data.__set__(tensor, contents)
+        else:
+            replace_contents(tensor, contents, None if tensor.grad is None else tensor.grad.to(contents))
+
+    journal.set(torch.Tensor, "data", property(data.__get__, assign))
+
+
+def _patch_addresses(journal: Journal, target: Target) -> None:
+    """Give each tensor a number in place of the address that it lacks, for those who only compare them."""
+    numbers = WeakIdKeyDictionary()
+    unused = itertools.count(2**64, 2**48)  # Beyond every real address, and further apart than any size.
+
+    def is_spared(tensor: torch.Tensor) -> bool:
+        asker = sys._getframe(3).f_globals.get("__name__", "")  # Above the hook and the journal's wrapper.
+        return tensor.device.type == target.type and not has_storage(tensor) and asker.startswith(_COMPARING)
+
+    def number(tensor: torch.Tensor) -> int:
+        return int(numbers.setdefault(tensor, next(unused)))
+
+    def data_ptr(original: Function, tensor: torch.Tensor) -> Any:
+        return number(tensor) if is_spared(tensor) else original(tensor)
+
+    def untyped_storage(original: Function, tensor: torch.Tensor) -> Any:
+        return (
+            _Extent(tensor.device, number(tensor), tensor.nbytes) if is_spared(tensor) else original(tensor)
+        )
+
+    def view(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """safetensors sends bytes, and then views them in their dtype."""
+        changes_dtype = "dtype" in kwargs or (args and isinstance(args[0], torch.dtype))
+        if changes_dtype and is_spared(tensor):
+            return original(tensor.cpu(), *args, **kwargs).to(tensor.device)
+        return original(tensor, *args, **kwargs)
+
+    journal.intercept(torch.Tensor, "data_ptr", data_ptr)
+    journal.intercept(torch.Tensor, "untyped_storage", untyped_storage)
+    journal.intercept(torch.Tensor, "view", view)
+
+
+def _patch_inference_mode(journal: Journal) -> None:
+    """Under the real one, a linear layer fails on a version counter."""
+
+    def enter(original: Function, context: Any) -> None:
+        context._had_gradients = torch.is_grad_enabled()
+        torch.set_grad_enabled(not context.mode)
+
+    def leave(original: Function, context: Any, /, *exception: object) -> None:
+        if "_had_gradients" in vars(context):
+            torch.set_grad_enabled(vars(context).pop("_had_gradients"))
+        else:  # Entered before the redirect.
+            original(context, *exception)
+
+    journal.intercept(torch.inference_mode, "__enter__", enter)
+    journal.intercept(torch.inference_mode, "__exit__", leave)
