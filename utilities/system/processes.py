@@ -14,8 +14,8 @@ from .host import boot_time, read_text
 CLAIMS_VARIABLE = "ANYDEVICE_CLAIMS"
 CLOCK_SLACK = 1.0  # Seconds by which a start time, worked out from clock ticks, may be early.
 
-# What Python, joblib and torch start for their own housekeeping.
-_HOUSEKEEPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager")
+# What Python, joblib, torch and our own executor start for their own housekeeping.
+_HOUSEKEEPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "system.task_main")
 
 
 class ProcessStatus(NamedTuple):
