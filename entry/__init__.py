@@ -16,6 +16,7 @@ __all__ = [
     "CPUAccelerator",
     "CUDAAccelerator",
     "DeviceMemory",
+    "DevicePoolExecutor",
     "DeviceProperties",
     "DevicesUnavailableError",
     "DirectMLAccelerator",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
         num_cuda_devices,
         redirect_cuda,
     )
+    from .executor import DevicePoolExecutor
     from .utilities.api import list_devices, release_devices, reserve_devices
 else:
     __getattr__ = exporter(
@@ -62,5 +64,6 @@ else:
         {
             **dict.fromkeys(__all__, ".accelerators"),
             **dict.fromkeys(("list_devices", "release_devices", "reserve_devices"), ".utilities.api"),
+            "DevicePoolExecutor": ".executor",
         },
     )

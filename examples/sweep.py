@@ -1,43 +1,64 @@
-"""Run more jobs than there are GPUs, each as soon as one is free.
+"""Run more trials than there are GPUs, each as soon as one is free. With no GPU, they run on the CPU.
 
-python examples/sweep.py                          # train.py, for six numbers of steps
+python examples/sweep.py                          # fit a curve with six learning rates
 python examples/sweep.py --values 0.1 0.01 -- python my_script.py --lr {}
 """
 
 import argparse
+import subprocess
 import sys
-from pathlib import Path
+from concurrent.futures import as_completed
 
-from anydevice.utilities import reserve_cuda_devices
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
-TRAIN = [sys.executable, str(Path(__file__).with_name("train.py")), "--accelerator", "cuda", "--steps", "{}"]
+import anydevice
+
+
+def fit_curve(rate: str) -> str:
+    import torch  # The task's process has it already, and the sweep itself does not need it.
+
+    accelerator = anydevice.get_accelerator("auto")
+    device = accelerator.device()  # The only one that this process can see.
+    accelerator.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=float(rate))
+    inputs = torch.linspace(-3, 3, 256).unsqueeze(1).to(device)
+    for _ in range(300):
+        loss = torch.nn.functional.mse_loss(model(inputs), inputs.sin())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return f"loss {loss.item():.5f}"
+
+
+def run_trial(value: str, command: list[str]) -> str:
+    if not command:
+        return fit_curve(value)
+    subprocess.run([word.replace("{}", value) for word in command], check=True)
+    return "done"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--values", nargs="+", default=["100", "200", "400", "800", "1600", "3200"])
+    parser.add_argument("--values", nargs="+", default=["1", "0.3", "0.1", "0.01", "0.001", "0.0001"])
     parser.add_argument("--budget", help="memory for each job, such as 10G, to run several on a GPU")
-    parser.add_argument("command", nargs="*", default=TRAIN, help="{} stands for the value")
+    parser.add_argument("command", nargs="*", help="{} stands for the value")
     options = parser.parse_args()
-
-    jobs, refused = [], False
     try:
-        for value in options.values:
-            reservation = reserve_cuda_devices(1, budget=options.budget, timeout=None)
-            print(f"{value}: starting on {reservation.uuids[0]}", file=sys.stderr)
-            # The job now holds the GPU, and frees it by ending.
-            jobs.append((value, reservation.popen([word.replace("{}", value) for word in options.command])))
-    except (ValueError, RuntimeError, OSError) as error:
-        print(error, file=sys.stderr)
-        refused = True
-    failed = [value for value, job in jobs if job.wait()]
-    print(
-        f"{len(jobs) - len(failed)} of {len(options.values)} jobs succeeded",
-        *failed,
-        sep="\nfailed: ",
-        file=sys.stderr,
-    )
-    return 1 if failed or refused else 0
+        pool = anydevice.DevicePoolExecutor(budget=options.budget)
+    except (ValueError, RuntimeError) as error:
+        sys.exit(str(error))
+
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    with pool, Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as progress:
+        trials = {pool.submit(run_trial, value, options.command): value for value in options.values}
+        for trial in progress.track(as_completed(trials), len(trials), description="sweep"):
+            error = trial.exception()
+            console.print(f"{trials[trial]}: {f'failed: {error}' if error else trial.result()}")
+    succeeded = sum(trial.exception() is None for trial in trials)
+    console.print(f"{succeeded} of {len(trials)} jobs succeeded")
+    return 0 if succeeded == len(trials) else 1
 
 
 if __name__ == "__main__":

@@ -2,9 +2,8 @@ import os
 import signal
 import sys
 
-import pytest
 from fleetsim import gpu_uuid, mig_uuid
-from machine import ANYDEVICE, JOB, ROOT, until
+from machine import ANYDEVICE, JOB, until
 
 ONE, TWO, FOUR = ({"gpus": [{}] * count} for count in (1, 2, 4))
 HOLD = "say(attempt(lambda: reserve_cuda_devices({}).devices))\npause()"
@@ -160,13 +159,3 @@ def test_orphans_keep_a_killed_jobs_gpu_reserved(machine):
     until(lambda: box.listing()["queue"])
     os.kill(worker, signal.SIGKILL)
     assert waiter.hear() == [0, 1]
-
-
-@pytest.mark.parametrize("under_run", [False, True])
-def test_the_sweep_example_runs_more_jobs_than_gpus(machine, under_run):
-    box = machine({**FOUR, "defaults": {"compute_mode": "exclusive_process"}})
-    prefix = [ANYDEVICE, "run", "-n2", "--"] * under_run
-    values = ["--values", *["0.3"] * 7, "--", sys.executable, JOB, "--seconds={}"]
-    result = box.run(*prefix, sys.executable, ROOT / "examples/sweep.py", *values)
-    assert "7 of 7 jobs succeeded" in result.stderr and not box.collisions()
-    assert set(result.stdout.split()) <= {gpu_uuid(index) for index in range(2 if under_run else 4)}

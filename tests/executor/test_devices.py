@@ -1,0 +1,182 @@
+"""Which devices tasks get, and when."""
+
+import sys
+
+import pytest
+from fleetsim import gpu_uuid
+from machine import ANYDEVICE, JOB, until
+from sweeping import processes_on
+
+NO_LOCKS = "import sys; sys.modules['fcntl'] = None"
+
+
+def test_a_long_sweep_has_one_ticket_keeps_its_order_and_lets_others_in(lab):
+    machine = lab(1)
+    sweep = machine.start("""
+        with DevicePoolExecutor() as pool:
+            futures = [pool.submit(hold, f"task{number}") for number in range(10_000)]
+            pause()
+            pool.shutdown(wait=False, cancel_futures=True)
+        say([future.result() for future in futures if not future.cancelled()])
+        say(len(wait(futures).done))
+    """)
+    first = machine.holder("task0")
+    until(lambda: machine.live("ticket"))
+    other = machine.box.spawn(ANYDEVICE, "run", "--", sys.executable, JOB, "--seconds=0")
+    until(lambda: len({ticket.pid for ticket in machine.live("ticket")}) == 2)
+    assert [(claim.pid, claim.program) for claim in machine.live("reservation")] == [(first, "script0.py")]
+    machine.let_go("task0")
+    machine.holder("task1")
+    assert other.poll() is None
+    machine.let_go("task1")
+    machine.holder("task2")
+    assert other.wait() == 0
+    sweep.resume()
+    until(lambda: not machine.live("ticket"))
+    machine.let_go("task2")
+    assert (sweep.hear(), sweep.hear()) == ([gpu_uuid(0)] * 3, 10_000)
+    assert not machine.box.collisions()
+
+
+def test_at_max_workers_it_is_not_in_the_queue(lab):
+    machine = lab(4)
+    sweep = machine.start("""
+        from anydevice.utilities.system.processes import own_children
+        with DevicePoolExecutor(1, num_devices=2) as pool:
+            first, second = pool.submit(hold, "first"), pool.submit(use_gpus)
+            pause()
+            say([each.pid for each in own_children()])
+        say([len(future.result().split(",")) for future in (first, second)])
+    """)
+    first = machine.holder("first")
+    sweep.resume()
+    assert set(processes_on(machine.box)) == {sweep.pid, *sweep.hear(), first} and not machine.live("ticket")
+    machine.let_go("first")
+    assert sweep.hear() == [2, 2]
+
+
+def test_budgets_share_a_gpu_of_the_model(lab):
+    machine = lab({"gpus": [{}, {"name": "NVIDIA A100-SXM4-80GB"}]})
+    sweep = machine.start("""
+        with DevicePoolExecutor(budget="35 gb", model=" a100") as pool:
+            say(list(pool.map(hold, "abc")))
+    """)
+    machine.holder("a"), machine.holder("b")
+    until(lambda: machine.live("ticket"))
+    assert not (machine.box.folder / "c").exists()
+    for name in "abc":
+        machine.let_go(name)
+    assert sweep.hear() == [gpu_uuid(1)] * 3
+
+
+def test_release_devices_ends_no_tasks_claim_and_the_caller_learns_that_it_is_in_the_way(lab):
+    machine = lab(1)
+    sweep = machine.start("""
+        import anydevice
+        def trial():
+            anydevice.release_devices()
+            return hold("task")
+        anydevice.reserve_devices()
+        with DevicePoolExecutor() as pool:
+            future = pool.submit(trial)
+            pause()
+            anydevice.release_devices()
+            await_file("task")
+            anydevice.release_devices()
+            say(attempt(anydevice.reserve_devices))
+    """)
+    assert "waiting for 1 GPU" in sweep.stderr.readline()
+    assert "reserved by this process itself" in sweep.stderr.readline()
+    sweep.resume()
+    assert f"pid {machine.holder('task')}" in sweep.hear()
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "LOCAL_RANK={0} RANK={0} WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_PORT=1 TORCHELASTIC_RUN_ID=x",
+        "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_LOCALID={0} SLURM_PROCID={0} SLURM_STEP_NUM_TASKS=2",
+    ],
+    ids=["torchrun", "slurm"],
+)
+def test_the_tasks_of_two_ranks_are_rivals(lab, launcher):
+    machine = lab(2)
+    code = "say(DevicePoolExecutor().submit(hold, os.environ['NAME']).result())"
+    ranks = [
+        machine.start(
+            code, NAME=f"rank{rank}", **dict(each.split("=") for each in launcher.format(rank).split())
+        )
+        for rank in range(2)
+    ]
+    machine.holder("rank0"), machine.holder("rank1")
+    machine.let_go("rank0"), machine.let_go("rank1")
+    assert {rank.hear() for rank in ranks} == {gpu_uuid(0), gpu_uuid(1)}
+
+
+def test_without_claims_it_keeps_its_own_tasks_apart(lab):
+    machine = lab({"gpus": [{}, {}, {"processes": [{"memory_mib": 9000}]}]}, spawns=True, site=NO_LOCKS)
+    result = machine.run("""
+        def trial(name):
+            open(name, "w").close()
+            await_file("a"), await_file("b")  # So neither shows on its GPU while the other searches.
+            return use_gpus(0.1)
+        with DevicePoolExecutor() as pool:
+            say(list(pool.map(trial, "abcde")))
+    """)
+    assert set(result.said[0]) == {gpu_uuid(0), gpu_uuid(1)}
+    assert not machine.box.collisions() and not machine.box.ledger.exists()
+
+
+def test_what_can_never_run_is_refused_at_once(lab):
+    cases = {
+        "num_devices=3": "ValueError: 3 GPUs were requested",
+        "num_devices=0": "ValueError: A reservation needs at least one",
+        "min_free='1T'": "ImpossibleRequestError",
+        "model='T4'": "ValueError: No visible GPU is a",
+        "accelerator='cdua'": "ValueError: There is no accelerator 'cdua'",
+        "0": "ValueError: max_workers=0",
+        "'2'": "TypeError: max_workers must be",
+    }
+    code = "\n".join(f"say(attempt(lambda: DevicePoolExecutor({arguments})))" for arguments in cases)
+    for said, expected in zip(lab(2).run(code).said, cases.values(), strict=True):
+        assert said.startswith(expected)
+    assert lab("driver-mismatch").run("say(attempt(DevicePoolExecutor))").said[0].startswith("ValueError")
+
+
+def test_a_gpu_that_fails_only_when_tried_fails_every_task_with_the_reason(lab):
+    result = lab({"gpus": [{"faults": ["cuinit_fails"]}]}).run("""
+        with DevicePoolExecutor() as pool:
+            say([attempt(future.result) for future in [pool.submit(int) for _ in range(3)]])
+    """)
+    assert all("unhealthy" in error for error in result.said[0])
+
+
+def test_a_driver_that_is_away_in_mid_sweep_loses_no_task(lab):
+    machine = lab(1)
+    sweep = machine.start("""
+        with DevicePoolExecutor() as pool:
+            say(pool.submit(use_gpus).result())
+            pause()
+            say(pool.submit(use_gpus).result())
+    """)
+    sweep.hear()
+    machine.box.change({"gpus": [{}], "driver": "not_loaded"})
+    sweep.resume()
+    assert "waiting for a fault to pass" in sweep.stderr.readline()
+    machine.box.change({"gpus": [{}]})
+    assert sweep.hear() == gpu_uuid(0)
+
+
+@pytest.mark.parametrize(("fleet", "accelerator"), [("no-driver", "auto"), (1, " CPU")])
+def test_on_the_cpu_tasks_see_no_gpu_and_share_the_cores(lab, fleet, accelerator):
+    machine = lab(fleet)
+    result = machine.run(f"""
+        os.environ.pop("OMP_NUM_THREADS", None)
+        def trial(name):
+            open(name, "w").close()
+            await_file("a"), await_file("b")
+            return num_cuda_devices(), os.environ["ANYDEVICE_ACCELERATOR"], os.environ["OMP_NUM_THREADS"]
+        with DevicePoolExecutor(4096, accelerator={accelerator!r}) as pool:
+            say(list(pool.map(trial, "ab")))
+    """)
+    assert result.said == [[[0, "cpu", "1"]] * 2] and not machine.box.events("ctxCreate")

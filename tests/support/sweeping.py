@@ -1,0 +1,68 @@
+"""What the tests of the executor and of the recipes share."""
+
+import os
+import sys
+from pathlib import Path
+
+from machine import JOB, is_running
+
+# Importing torch is most of what an executor costs, and most tasks here have no use for it.
+_NO_TORCH_IN_TASKS = """
+import sys
+if "system.task_main" in " ".join(sys.orig_argv[:3]):
+    sys.modules["torch"] = None
+"""
+
+_TRIALS = f'''
+import contextlib, io, os, runpy, sys, time
+
+def use_gpus(seconds=0):
+    """Take a context and 2 GiB on every visible GPU, for the rest of this process. Return their UUIDs."""
+    sys.argv[1:] = ["--gib=2", f"--seconds={{seconds}}"]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path({JOB!r}, run_name="__main__")
+    return output.getvalue().strip()
+
+def await_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+def hold(name):
+    """Use the GPUs, write this pid to `name`, and wait for `name.go`."""
+    uuids = use_gpus()
+    with open(f"{{name}}.draft", "w") as file:
+        file.write(str(os.getpid()))
+    os.rename(f"{{name}}.draft", name)
+    await_file(f"{{name}}.go")
+    return uuids
+
+def train(lr):
+    uuids = use_gpus(0.4)
+    with open("trials.log", "a") as log:
+        log.write(f"{{lr}} {{uuids}}\\n")
+    return (float(lr) - 0.1) ** 2
+
+if __name__ == "__main__":
+    train(sys.argv[-1])
+'''
+
+
+def prepare(box, torch=False, site=""):
+    """Give a machine the module `train`, and `site` as what each of its interpreters runs first."""
+    (box.folder / "train.py").write_text(_TRIALS)
+    (box.folder / "sitecustomize.py").write_text(site if torch else _NO_TORCH_IN_TASKS + site)
+    box.env["PYTHONPATH"] = str(box.folder)
+    box.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return box
+
+
+def processes_on(box):
+    """Return the pids of all that runs on a machine, whichever group or session it has moved to."""
+    mark, found = f"ANYDEVICE_DIR={box.ledger}\0".encode(), []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            if mark in (folder / "environ").read_bytes() and is_running(folder.name):
+                found.append(int(folder.name))
+        except OSError:
+            continue
+    return found

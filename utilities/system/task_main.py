@@ -1,0 +1,174 @@
+"""How a task's process begins and ends, and the server that forks such processes.
+
+A task leads a process group, so that all it has started can be ended with it. The server stays in its
+caller's group, and passes on what the terminal does to that.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+from importlib import import_module
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from . import channels
+from .channels import Channel
+from .tasks import SERVER, kill_task
+
+_CANNOT_START = 126
+_BUFFERING = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
+class Caller:
+    """The process that a task works for. The task does not outlive it."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.send = channel.send
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=self._listen, args=(channel,), daemon=True).start()
+
+    def receive(self) -> Any:
+        return self._inbox.get()
+
+    def _listen(self, channel: Channel) -> None:
+        while (message := next(channel.messages, None)) is not None:
+            self._inbox.put(message)
+            del message  # It may be large, and the next read lasts as long as the task.
+        kill_task(os.getpid())
+
+
+def main() -> None:
+    role, name, numbers = sys.argv[1:4]
+    descriptors = [int(number) for number in numbers.split(",")]
+    if sys.platform == "win32":
+        import msvcrt
+
+        descriptors = [msvcrt.open_osfhandle(handle, os.O_BINARY) for handle in descriptors]
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # One traceback, the caller's, is enough.
+    atexit.register(_exit_at_once)  # First, so that it runs after all others.
+    module = import_module(name)
+    if role == SERVER:
+        module.preload()
+        gc.freeze()  # A task's collector would copy every page that it shares with the server.
+        descriptors = _Server(descriptors[0]).serve()
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
+        for number in (signal.SIGTTIN, signal.SIGTTOU):  # The terminal would stop it as a background job.
+            signal.signal(number, signal.SIG_IGN)
+    channel = Channel(*descriptors)
+    channel.send(os.getpid())
+    module.main(Caller(channel))
+
+
+def _exit_at_once() -> NoReturn:
+    """Taking an interpreter with torch apart lasts longer than a short task, and its devices would wait."""
+    left_open = [each for each in gc.get_objects() if type(each) in _BUFFERING]
+    for stream in (sys.stdout, sys.stderr, *left_open):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if sys.platform != "win32":
+        ctypes.CDLL(None).fflush(None)
+    os._exit(1 if hasattr(sys, "last_value") else 0)
+
+
+class _Server:
+    """It has one thread, so it can fork at any time."""
+
+    def __init__(self, control: int) -> None:
+        self._control = socket.socket(fileno=control)
+        self._signals, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        self._status_pipes: dict[int, int] = {}  # By pid.
+        signal.set_wakeup_fd(self._wakeup.fileno())
+        from_outside = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
+        heeded = [number for number in from_outside if signal.getsignal(number) != signal.SIG_IGN]
+        self._handlers = {number: signal.signal(number, _wake) for number in (signal.SIGCHLD, *heeded)}
+
+    def serve(self) -> list[int]:
+        """Return, in each forked task, the descriptors of its channel. The server itself never returns."""
+        with selectors.PollSelector() as selector, self._control, self._signals, self._wakeup:
+            selector.register(self._control, selectors.EVENT_READ)
+            selector.register(self._signals, selectors.EVENT_READ)
+            while True:
+                if any(key.fileobj is self._signals for key, _ in selector.select()):
+                    self._handle(self._signals.recv(1)[0])
+                    continue
+                _, descriptors, _, _ = socket.recv_fds(self._control, 1, 3)
+                if len(descriptors) < 3:  # The caller has gone.
+                    self._end()
+                if self._fork(status_pipe=channels.private(descriptors.pop())):
+                    return descriptors
+                channels.close(*descriptors)
+
+    def _fork(self, status_pipe: int) -> bool:
+        """Say whether this is the task."""
+        try:
+            pid = os.fork()
+        except OSError:
+            _report(status_pipe, _CANNOT_START)
+            return False
+        if pid:
+            self._status_pipes[pid] = status_pipe
+            with contextlib.suppress(OSError):  # The task does so too, but may not have run yet.
+                os.setpgid(pid, pid)
+            return False
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        return True
+
+    def _handle(self, number: int) -> None:
+        if number == signal.SIGCHLD:
+            self._reap()
+        elif number == signal.SIGTSTP:
+            self._signal_tasks(signal.SIGSTOP)
+            _obey(number)  # It returns when the job is continued.
+            self._signal_tasks(signal.SIGCONT)
+        elif number in self._handlers:
+            self._end(is_interrupt=number == signal.SIGINT)
+
+    def _reap(self) -> None:
+        for pid in list(self._status_pipes):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                _report(self._status_pipes.pop(pid), os.waitstatus_to_exitcode(status))
+
+    def _signal_tasks(self, number: int) -> None:
+        for pid in self._status_pipes:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, number)
+
+    def _end(self, is_interrupt: bool = False) -> NoReturn:
+        self._signal_tasks(signal.SIGKILL)
+        for pid in self._status_pipes:
+            os.waitpid(pid, 0)
+        if is_interrupt:
+            _obey(signal.SIGINT)  # The caller learns from this why its tasks ended.
+        os._exit(0)
+
+
+def _wake(*_: object) -> None:
+    """Having a handler is what makes Python write a signal's number to the wakeup socket."""
+
+
+def _obey(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    signal.signal(number, _wake)
+
+
+def _report(status_pipe: int, status: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(status_pipe, str(status).encode())
+    channels.close(status_pipe)
