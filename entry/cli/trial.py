@@ -15,7 +15,7 @@ from ..utilities.vendors.findings import ABSENT, FAULT, OK
 
 def work(request: dict[str, Any]) -> Iterator[dict[str, str]]:
     status, message = _try(request["backend"], request.get("ordinals"))
-    yield {"status": status, "message": message}
+    yield {"status": status, "message": str(message)}  # A `Problem` cannot be sent as it is.
 
 
 def _try(name: str, ordinals: Sequence[int] | None) -> tuple[str, str]:
