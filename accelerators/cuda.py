@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..utilities.api import find_usable_cuda_devices, is_cuda_available, num_cuda_devices
@@ -38,6 +37,7 @@ class CUDAAccelerator(NativeAccelerator):
     out_of_memory_phrases = ("_STATUS_ALLOC_FAILED", "ALLOCATION_FAILED")  # From cuBLAS, cuDNN and hipBLAS.
 
     _has_advised_on_precision = False
+    _stand_ins: dict[int, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned process may have another mask.
@@ -123,6 +123,8 @@ class CUDAAccelerator(NativeAccelerator):
         return self.device(_torchs_index())
 
     def current_index(self) -> int:
+        if self._stand_ins is None:
+            self._stand_ins = _find_stand_ins()
         index = _torchs_index()
         return self._stand_ins.get(index, index)
 
@@ -137,13 +139,6 @@ class CUDAAccelerator(NativeAccelerator):
                 f"Triton needs compute capability {_VOLTA}.0, and the {gpu.name} is older. Use a newer GPU."
             )
         return problem_with_triton()
-
-    @cached_property
-    def _stand_ins(self) -> dict[int, int]:
-        """torch starts on device 0 even if it cannot run there. The default is then the first that works."""
-        problems = _torch_problems()
-        runnable = [index for index in range(num_cuda_devices()) if index not in problems]
-        return dict.fromkeys(problems, runnable[0]) if runnable else {}
 
     def _check_runs(self, index: int) -> None:
         super()._check_runs(index)
@@ -170,6 +165,13 @@ def _torch_problems() -> dict[int, str]:
     vendor = cuda_vendor()
     visible = vendor.with_torch_problems(known_inventory(vendor)).visible
     return {index: gpu.torch_problem for index, gpu in enumerate(visible) if gpu.torch_problem}
+
+
+def _find_stand_ins() -> dict[int, int]:
+    """torch starts on device 0 even if it cannot run there. The default is then the first that works."""
+    problems = _torch_problems()
+    runnable = [index for index in range(num_cuda_devices()) if index not in problems]
+    return dict.fromkeys(problems, runnable[0]) if runnable else {}
 
 
 def _torchs_index() -> int:

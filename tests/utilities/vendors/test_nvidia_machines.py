@@ -136,6 +136,18 @@ def test_nvml_without_cuda_names_the_missing_library(machine):
     assert count == 0 and "NVIDIA_DRIVER_CAPABILITIES=compute" in error and "reset" not in error
 
 
+def test_on_windows_no_remedy_names_linuxs_tools(machine):
+    as_on_windows = """
+        from anydevice.utilities.system import host
+        host.IS_WINDOWS = True
+        from anydevice.utilities.vendors.nvidia.problems import without_nvml
+        say([without_nvml({"error": "it failed", "not_loaded": flag}, {}).text for flag in (True, False)])
+    """
+    not_loaded, unknown = machine("no-driver").python(as_on_windows).said[0]
+    assert "Device Manager" in not_loaded and "Event Viewer" in unknown
+    assert not re.search("dmesg|modprobe|module", not_loaded + unknown)
+
+
 def test_the_drivers_recovery_action_is_heeded(machine):
     box = machine({"gpus": [{"recovery_action": action} for action in (0, 1, 2, 4, 5)]})
     idle, reset, reboot, drain, between_machines = verdicts(box)

@@ -1,4 +1,4 @@
-"""Why no GPU is visible, why fewer are than there should be, and why a probe failed."""
+"""Why GPUs are not visible, and why a probe failed."""
 
 from __future__ import annotations
 
