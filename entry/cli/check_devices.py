@@ -103,7 +103,9 @@ def _check_health(inventory: Inventory) -> Iterator[Finding]:
 def _why_torch_cannot_be_tried(
     vendor: Vendor, inventory: Inventory, findings: Sequence[Finding], others: Sequence[Vendor]
 ) -> Finding | None:
-    if inventory.visible and (reason := _problem_with_torch(vendor)):
+    reason = _problem_with_torch(vendor) if inventory.visible else None
+    # A driver that is too old for torch has been reported already.
+    if reason and all(reason != each.message for each in findings):
         # One build of torch drives one vendor, and the processor's graphics are rarely meant for it.
         is_no_loss = all(device.integrated for device in inventory.visible) and vendor is not cuda_vendor()
         is_no_loss = is_no_loss or not all(map(_problem_with_torch, others))

@@ -69,7 +69,7 @@ def with_torch(box, source, cuda="'13.0'"):
 
 
 def test_every_fleet_has_a_diagnosis():
-    assert {path.stem for path in (ROOT / "tests/fleetsim/fleets").iterdir()} == FLEETS.keys()
+    assert {path.stem for path in (ROOT / "tests/fleetsim/fleets").glob("*.json")} == FLEETS.keys()
 
 
 @needs_cuda_torch
@@ -80,7 +80,8 @@ def test_fleets(machine, fleet):
     assert findings["cuda"]["status"] == ("absent" if "driver" in fleet else "ok")
     assert findings["cpu"]["status"] == "ok" and findings["mps"]["status"] == "absent"
     assert list(box.ledger.iterdir()) == []
-    assert fleet in ("mig", "single-busy") or not [each for each in box.collisions() if each["gpu"] != 2]
+    has_company = fleet in ("mig", "single-busy", "recorded-idle", "recorded-load")
+    assert has_company or not [each for each in box.collisions() if each["gpu"] != 2]
 
 
 @needs_cuda_torch
