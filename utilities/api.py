@@ -128,7 +128,7 @@ def list_devices(accelerator: str | None = None) -> list[DeviceInfo]:
 def release_devices() -> None:
     """End this process's own leases and reservations, and empty torch's cache on their devices.
 
-    A claim that it has inherited, or that a job of its own runs under, stays.
+    A claim stays if it was inherited, or while a job runs in an environment that was made for it.
     """
     from .search import holdings, introspection
 

@@ -69,10 +69,10 @@ def describe_caller(request: Request, inventory: Inventory) -> Caller:
 
 
 def without_jobs() -> list[Holding]:
-    """Return this process's claims, less the leases that it has started a job under, while that runs."""
+    """Return this process's claims, less those that it has started a job under, while that runs."""
     with state.value.lock:
         own = list(state.value.holdings)
-        jobs = jobs_under([holding for holding in own if holding.earmarked])
+        jobs = _tokens_with_jobs([holding for holding in own if holding.earmarked])
     return [holding for holding in own if holding.token not in jobs]
 
 
@@ -96,6 +96,14 @@ def jobs_under(candidates: Sequence[Holding]) -> dict[str, str]:
             lease.has_had_a_job = True
             holdings.advertise(remove=lease.token)  # Later children are other jobs.
     return jobs
+
+
+def _tokens_with_jobs(candidates: Sequence[Holding]) -> set[str]:
+    """Return the tokens of those among these leases and reservations under which a job runs."""
+    reservations = [each.entry.record for each in candidates if not each.is_lease]
+    younger = tokens_since(min(record.created for record in reservations)) if reservations else {}
+    carried = {token for tokens in younger.values() for token in tokens}
+    return {*jobs_under(candidates), *(record.token for record in reservations if record.token in carried)}
 
 
 def _mine(reusable: Sequence[Holding], inventory: Inventory, is_rank: bool, now: float) -> dict[str, Mine]:
