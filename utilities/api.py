@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 from .claims.record import LEASE, RESERVATION
 from .device_parser import MAX_DEVICES, parse_indices
 from .exceptions import DevicesUnavailableError
+from .policy.models import lacks_model
 from .policy.request import ALL, DEFAULT_HOLD, Request, TorchFit, parse_request
 from .search.scanning import count_devices, known_inventory
 from .system.children import started_ahead
@@ -43,18 +44,26 @@ def vendor_for(accelerator: str = AUTO) -> Vendor | None:
     return None if name == AUTO else vendor
 
 
-def on_first_vendor(vendors: Iterable[Vendor], search: Callable[[Vendor], _Result]) -> _Result:
-    """Search on the first vendor whose hardware is here. The search's own scan tells, so none is added."""
-    absences: dict[Vendor, ValueError] = {}
+def on_first_vendor(
+    vendors: Iterable[Vendor], request: Request, search: Callable[[Vendor], _Result]
+) -> _Result:
+    """Search on the first vendor that has devices, and the model. The search's own scan tells which."""
+    absences: dict[Vendor, str] = {}
+    without_model: dict[Vendor, ValueError] = {}
     for vendor in vendors:
+        if vendor in absences or vendor in without_model:
+            continue
         try:
-            if vendor not in absences:
-                return search(vendor)
+            return search(vendor)
         except ValueError as error:
-            if not known_inventory(vendor).is_absent:
+            inventory = known_inventory(vendor)
+            if inventory.problem and inventory.is_absent:
+                absences[vendor] = inventory.problem.text
+            elif lacks_model([device for device in inventory.devices if device.permitted], request.models):
+                without_model[vendor] = error
+            else:
                 raise
-            absences[vendor] = error
-    raise absences[vendor]
+    raise next(iter(without_model.values()), ValueError(" ".join(["No GPU is visible.", *absences.values()])))
 
 
 def find_ordinals(vendor: Vendor, request: Request) -> list[int]:
@@ -113,7 +122,7 @@ def reserve_devices(
         from .search.reservation import NoDevices
 
         return NoDevices(cpu_variables())
-    return on_first_vendor(candidates(name, for_torch=True), lambda vendor: reserve(vendor, request))
+    return on_first_vendor(candidates(name, for_torch=True), request, lambda vendor: reserve(vendor, request))
 
 
 def list_devices(accelerator: str | None = None) -> list[DeviceInfo]:

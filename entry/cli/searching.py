@@ -40,6 +40,6 @@ def search(
 ) -> Grant:
     """`wait` is how this command is told to wait."""
     outcome = on_first_vendor(
-        candidates(accelerator), lambda vendor: acquire(vendor, request, status, command, name)
+        candidates(accelerator), request, lambda vendor: acquire(vendor, request, status, command, name)
     )
     return granted(outcome, Spelling(wait, "--allow-busy"))

@@ -34,6 +34,11 @@ def is_of_model(device: Device, models: Sequence[str]) -> bool:
     return any("".join(asked) in phrases or phrases.issuperset(asked) for asked in map(_words, models))
 
 
+def lacks_model(devices: Sequence[Device], models: Sequence[str]) -> bool:
+    """Say whether there are devices, but none of a model that was asked for."""
+    return bool(devices and models) and not any(is_of_model(device, models) for device in devices)
+
+
 def is_minor(device: Device, beside: Sequence[Device]) -> bool:
     """Say whether it is the processor's graphics beside a card, or a display adapter beside real GPUs."""
     cards = [other for other in beside if not other.integrated]

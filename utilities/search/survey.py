@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..claims.ledger import Ledger
 from ..claims.orphans import mark_orphans
 from ..claims.record import Record
-from ..policy.models import is_of_model
+from ..policy.models import lacks_model
 from ..policy.occupancy import jobs_on
 from ..policy.plan import offered_devices
 from ..policy.request import Request
@@ -30,7 +30,7 @@ def check_visible(vendor: Vendor, inventory: Inventory, request: Request) -> Non
     if not offered:
         cause = problem.text if problem else "`anydevice doctor` says more."
         raise TooFewVisible(f"No GPU is visible. {cause}", starting=bool(problem and problem.starting))
-    if request.models and not any(is_of_model(device, request.models) for device in offered):
+    if lacks_model(offered, request.models):
         names = ", ".join(sorted({device.name or "one without a name" for device in offered}))
         raise TooFewVisible(
             f"No visible GPU is a {' or '.join(map(repr, request.models))}. Choose among: {names}."

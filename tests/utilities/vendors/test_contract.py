@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 
+import hostdevice
 import pytest
 from machine import JOB, is_running
 
@@ -22,7 +23,15 @@ class Row:
         return machine({"vendor": self.name, "gpus": gpus}, **variables)
 
 
+class DirectMLRow(Row):
+    def boot(self, machine, gpus, **variables):
+        twins = [hostdevice.Adapter("Twin", 8 * hostdevice.GIB)] * len(gpus)
+        return machine("no-driver", **hostdevice.environment(twins), **variables)
+
+
 VENDORS = [
+    # The stand-in has no faults and no other users. test_generic_vendor.py shows those on a plug-in.
+    DirectMLRow("directml", [({"DML_VISIBLE_DEVICES": "2,0,"}, [2, 0])], (), ("events", "busy", "lost")),
     Row(
         "nvidia",
         [({"CUDA_VISIBLE_DEVICES": "2,0"}, [2, 0]), ({"CUDA_VISIBLE_DEVICES": "1"}, [1])],

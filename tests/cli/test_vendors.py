@@ -1,0 +1,64 @@
+"""The commands on a machine without NVIDIA's GPUs, and on one with two vendors."""
+
+import json
+import sys
+
+import pytest
+from machine import ANYDEVICE, JOB
+
+AMD = {"vendor": "amd", "gpus": [{"name": "AMD Instinct MI210"}] * 2}
+BOTH = {"gpus": [{}], "beside": AMD}
+
+
+def used_by(box, pid, **whose):
+    return [event["gpu"] for event in box.events("ctxCreate", **whose) if event["pid"] == pid]
+
+
+@pytest.mark.parametrize(("fleet", "vendor"), [(AMD, "AMD")])
+def test_the_vendor_comes_from_the_hardware_and_not_from_torch(machine, fleet, vendor):
+    box = machine(fleet)
+    job = box.spawn(ANYDEVICE, "run", "--", sys.executable, JOB, "--seconds=1000")
+    assert job.stdout.readline() and used_by(box, job.pid) == [0]
+    assert box.cli("find").stdout == "1\n"
+    listing = box.listing()
+    assert [(each["vendor"], each["status"]) for each in listing["devices"]] == [
+        (vendor, "reserved"),
+        (vendor, "usable"),
+    ]
+    assert listing["problem"] is None and not listing["devices"][0]["flags"]
+
+
+@pytest.mark.parametrize(
+    ("options", "vendor"), [([], "nvidia"), (["--accelerator=ROCm"], "amd"), (["--model=mi210"], "amd")]
+)
+def test_nvidia_comes_first_unless_another_vendor_or_its_model_is_named(machine, options, vendor):
+    box = machine(BOTH)
+    job = box.spawn(
+        ANYDEVICE, "run", *options, "--", sys.executable, JOB, "--seconds=1000", "--vendor", vendor
+    )
+    assert job.stdout.readline()
+    held = [each["vendor"].lower() for each in box.listing()["devices"] if each["holders"]]
+    assert held == [vendor] and used_by(box, job.pid, **({"beside": "amd"} if vendor == "amd" else {})) == [0]
+
+
+def test_a_broken_nvidia_driver_is_not_passed_over(machine):
+    box = machine({"driver": "version_mismatch", "gpus": [{}], "beside": AMD})
+    result = box.cli("find")
+    assert result.returncode == 2 and "NVIDIA driver" in result.stderr
+    listing = box.listing()
+    assert len(listing["devices"]) == 2 and "NVIDIA driver" in listing["problem"]
+
+
+def test_the_listing_heads_each_vendors_devices(machine):
+    lines = machine(BOTH).cli("list").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["torch", "NVIDIA", "cuda:0", "AMD", "cuda:0", "cuda:1"]
+
+
+def test_the_doctor_says_that_torch_was_not_built_for_the_only_vendor(machine, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.9.0'\ncuda = '13.0'")
+    findings = json.loads(machine(AMD, PYTHONPATH=str(tmp_path)).cli("doctor", "--json").stdout)["findings"]
+    (cuda,) = [each for each in findings if each["check"] == "cuda"]
+    assert cuda["status"] == "fault" and "Install a ROCm build" in cuda["message"]
+    assert "NVIDIA" not in json.dumps(findings)
