@@ -5,17 +5,24 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from ..utilities.system.host import is_wsl
+from ..utilities.vendors.choice import hardware
 from ..utilities.vendors.intel.readings import place_of
 from . import torch_internals
 from .accelerator import Device
 from .descriptions import DeviceMemory, DeviceProperties, Problem
+from .finding import find_by_asking, find_on, request_for
 from .lazy_torch import torch
 from .native import NativeAccelerator
 from .once import warn_once
 from .xpu_count import count_devices, import_extension, in_level_zero, runtime_has_started
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .options import SearchOptions
 
 _FORCE_EMPTY_CACHE = "ANYDEVICE_XPU_EMPTY_CACHE"
 
@@ -39,6 +46,12 @@ class XPUAccelerator(NativeAccelerator):
     @functools.cached_property
     def distributed_backend(self) -> str:  # type: ignore[override]
         return "xccl" if getattr(torch.distributed, "is_xccl_available", bool)() else "gloo"
+
+    def find_usable_devices(self, num_devices: int = -1, **options: Unpack[SearchOptions]) -> list[int]:
+        request = request_for(num_devices, options)
+        if request.size and in_level_zero(0):
+            return find_on(hardware("intel"), request)
+        return find_by_asking(self, request)  # torch may reach a loader that we cannot.
 
     def properties(self, device: Device = None) -> DeviceProperties:
         index = self.device(device).index

@@ -27,7 +27,7 @@ def cpu_seconds(pid):
     """Return the time used by a process, by its children that have ended, and by those that run."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        children = " ".join(each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children")).split()
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
     return 0
 

@@ -7,6 +7,7 @@ import pytest
 from machine import ANYDEVICE, JOB
 
 AMD = {"vendor": "amd", "gpus": [{"name": "AMD Instinct MI210"}] * 2}
+INTEL = {"vendor": "intel", "gpus": [{}, {}]}
 BOTH = {"gpus": [{}], "beside": AMD}
 
 
@@ -14,7 +15,7 @@ def used_by(box, pid, **whose):
     return [event["gpu"] for event in box.events("ctxCreate", **whose) if event["pid"] == pid]
 
 
-@pytest.mark.parametrize(("fleet", "vendor"), [(AMD, "AMD")])
+@pytest.mark.parametrize(("fleet", "vendor"), [(AMD, "AMD"), (INTEL, "Intel")])
 def test_the_vendor_comes_from_the_hardware_and_not_from_torch(machine, fleet, vendor):
     box = machine(fleet)
     job = box.spawn(ANYDEVICE, "run", "--", sys.executable, JOB, "--seconds=1000")
@@ -62,3 +63,23 @@ def test_the_doctor_says_that_torch_was_not_built_for_the_only_vendor(machine, t
     (cuda,) = [each for each in findings if each["check"] == "cuda"]
     assert cuda["status"] == "fault" and "Install a ROCm build" in cuda["message"]
     assert "NVIDIA" not in json.dumps(findings)
+
+
+def test_a_job_that_is_sent_to_intel_beside_nvidia_is_told_so(machine):
+    box = machine({"gpus": [{}], "beside": INTEL})
+    result = box.cli(
+        "run", "--accelerator=xpu", "--", "printenv", "ANYDEVICE_ACCELERATOR", "ZE_AFFINITY_MASK"
+    )
+    assert (result.stdout, result.stderr) == ("xpu\n0\n", "anydevice: starting on xpu:0\n")
+
+
+def test_on_xpu_a_lease_only_orders_a_search_and_a_reservation_binds(machine):
+    box = machine({"vendor": "intel", "gpus": [{}, {}, {}]})
+    box.start("say(reserve_devices().devices)\npause()").hear()
+    search = "from anydevice import XPUAccelerator\nsay(XPUAccelerator().find_usable_devices(1))\npause()"
+    assert [box.start(search).hear() for _ in range(3)] == [[1], [2], [1]]
+
+
+def test_a_container_without_amds_device_files_hears_about_them(machine):
+    result = machine({"vendor": "amd", "gpus": [{"faults": ["no_render_node"]}]}).cli("find")
+    assert result.returncode == 2 and "/dev/kfd" in result.stderr

@@ -55,7 +55,7 @@ def problem_in(surveys: Surveys) -> str | None:
     inventories = [plan.inventory for vendor, plan in surveys.items() if is_hardware(vendor)]
     telling = [each for each in inventories if each.devices or (each.problem and each.problem.is_fault)]
     if not telling and not any(plan.inventory.devices for plan in surveys.values()):
-        telling = inventories[:1]
+        telling = inventories
     return "\n".join(each.problem.text for each in telling if each.problem) or None
 
 

@@ -16,6 +16,7 @@ AUTO, CPU = "auto", "cpu"
 
 # Each package's class, in the order of preference.
 _HARDWARE = {"nvidia": "Nvidia", "amd": "Amd", "intel": "Intel"}
+_VENDOR_OF = {"rocm": "amd", "xpu": "intel"}
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def parse_name(name: object, option: str = "accelerator") -> str:
             f"{option}={name!r:.60} is no kind of device. Give a name without an index, such as cuda. "
             "To allow only some devices, set their vendor's mask."
         )
-    return "amd" if kind == "rocm" else kind
+    return _VENDOR_OF.get(kind, kind)
 
 
 def parse_name_or_preset(name: object) -> str:
@@ -56,7 +57,7 @@ def parse_name_or_preset(name: object) -> str:
 def candidates(name: str, for_torch: bool = False) -> Iterator[Vendor]:
     """Yield the vendors that a parsed name may mean, the best first, without starting a child.
 
-    If none of them has a device, the last one says why. `for_torch` puts the installed torch's own first.
+    There is always one, which can say why it has no device. `for_torch` puts the installed torch's own first.
     """
     if name in _HARDWARE:
         yield hardware(name)
