@@ -1,4 +1,7 @@
-"""A released name or argument stays. Lines may be added to public_api.txt, and none changed."""
+"""A released name or argument stays. Lines may be added to public_api.txt.
+
+A line may only change by gaining a keyword or losing "abstract".
+"""
 
 import dataclasses
 import inspect
@@ -6,12 +9,14 @@ from importlib import import_module
 from pathlib import Path
 
 MODULES = (
+    "",
     "utilities",
     "accelerators",
     "accelerators.cuda",
     "accelerators.device_utils",
     "accelerators.lightning",
     "accelerators.redirect",
+    "accelerators.testing",
 )
 REGISTRY_METHODS = ("register", "get", "remove", "available_accelerators")
 
@@ -41,9 +46,10 @@ def describe(path, value):
 
 def public_api():
     for name in MODULES:
-        module = import_module(f"anydevice.{name}")
+        module = import_module(f"anydevice.{name}".rstrip("."))
         for export in module.__all__:
-            yield from describe(f"{name}.{export}", getattr(module, export))
+            if name or export not in import_module("anydevice.accelerators").__all__:
+                yield from describe(f"{name or 'anydevice'}.{export}", getattr(module, export))
 
 
 def test_the_public_api_is_the_released_one():
