@@ -41,7 +41,7 @@ def import_extension() -> None:
 
 
 def count_devices() -> Count:
-    if problem := _problem_with_build():
+    if problem := problem_with_build():
         return Count(problem=problem)
     if runtime_has_started():
         import_extension()
@@ -72,7 +72,7 @@ def _torch_may_know_better(problem: Problem) -> bool:
 
 
 @functools.cache
-def _problem_with_build() -> str | None:
+def problem_with_build() -> str | None:
     build = torch_build()
     if not build.version:
         return f"torch is missing. For an Intel GPU, {_INSTALL}."

@@ -7,10 +7,13 @@ from importlib import import_module
 
 from ..utilities.system.children import Message
 from ..utilities.vendors.intel.ordinals import describe
-from .xpu_count import import_extension
+from .xpu_count import import_extension, problem_with_build
 
 
 def work(request: Message) -> Iterator[Message]:
-    torch = import_module("torch")
+    if request["describe"] and problem_with_build():
+        yield {"error": "no XPU build of it is installed"}
+        return
     import_extension()
-    yield {"devices": describe(torch.xpu)} if request["describe"] else {"count": torch.xpu.device_count()}
+    xpu = import_module("torch").xpu
+    yield {"devices": describe(xpu)} if request["describe"] else {"count": xpu.device_count()}

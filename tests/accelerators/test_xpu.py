@@ -42,9 +42,8 @@ def child_torch(mocks, mocker, monkeypatch, tmp_path):
 
     def install(body, version="2.9.1+xpu"):
         source = f"import os, time\nclass xpu:\n def device_count():\n{textwrap.indent(body, '  ')}"
-        (tmp_path / "torch.py").write_text(
-            f"{source}\nimport sys\nsys.modules['torch.version'] = sys\nsys.__version__ = {version!r}"
-        )
+        (tmp_path / "torch.py").write_text(source)
+        (tmp_path / "version.py").write_text(f"__version__ = {version!r}")
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
         mocker.patch.object(xpu_count, "torch_build", return_value=TorchBuild(version))

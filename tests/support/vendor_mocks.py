@@ -10,7 +10,7 @@ from anydevice.utilities.system.host import torch_build
 from anydevice.utilities.vendors.intel import ordinals
 
 GIB = 2**30
-_XPU_CACHES = (xpu_count._problem_with_build, ordinals._ask_torch, xpu_count.import_extension)
+_XPU_CACHES = (xpu_count.problem_with_build, ordinals._ask_torch, xpu_count.import_extension)
 
 
 def _patch(mocker, module, **behaviours):

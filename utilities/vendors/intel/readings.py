@@ -68,13 +68,14 @@ def measured(device: Device, reading: Message) -> Device:
     modules = [module for module in reading.get("memory", ()) if tile in (None, module[0])]
     loads = [load for on, load in reading.get("loads", ()) if tile in (None, on) and load is not None]
     health = max((module[3] for module in modules), default=0)
+    wants_repair = reading.get("reset") or health == ze.ZES_MEM_HEALTH_DEGRADED
     device = device._replace(
         measured=True,
         load=max(loads, default=None),
         processes=_processes(reading, tile),
         fault=_fault(device, reading, health),
         hung=False,
-        repair=_repair(device, reading, health),
+        repair="it has a repair pending" if wants_repair else None,
     )
     if device.integrated:
         return device.with_host_memory()
@@ -139,10 +140,4 @@ def _fault(device: Device, reading: Message, health: int) -> str | None:
         return f"the kernel has declared it wedged; {reset_advice(device)}"
     if health in (ze.ZES_MEM_HEALTH_CRITICAL, ze.ZES_MEM_HEALTH_REPLACE):
         return "its memory is failing; see what `xpu-smi health -l` says"
-    return None
-
-
-def _repair(device: Device, reading: Message, health: int) -> str | None:
-    if reading.get("reset") or health == ze.ZES_MEM_HEALTH_DEGRADED:
-        return f"it has a repair pending; when it is free, {reset_advice(device)}"
     return None
