@@ -7,7 +7,7 @@ from ctypes import byref, c_char, c_int32, c_int64, c_uint8, c_uint32, c_uint64,
 
 TYPE_CHECKING = False  # Importing typing would add half to a worker's start.
 if TYPE_CHECKING:
-    from typing import Any, TypeVar
+    from typing import Any, ClassVar, TypeVar
 
     Filled = TypeVar("Filled", bound="Typed")
 
@@ -45,7 +45,7 @@ class Typed(ctypes.Structure):
     """A structure that begins by saying which one it is."""
 
     STYPE: int
-    _fields_ = (("stype", c_uint32), ("pNext", c_void_p))
+    _fields_: ClassVar[Any] = (("stype", c_uint32), ("pNext", c_void_p))
 
     def __init__(self, **fields: int) -> None:
         super().__init__(stype=self.STYPE, **fields)
