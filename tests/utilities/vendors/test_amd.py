@@ -1,5 +1,7 @@
 """AMD's GPUs, on the simulator in tests/fleetsim/amd. What every vendor must do is in test_contract.py."""
 
+import shutil
+import subprocess
 import sys
 
 import fleetsim
@@ -53,6 +55,17 @@ def test_each_device_of_a_server_has_its_own_id_and_listing_starts_no_runtime(ma
     assert sorted(device["index"] for device in devices) == list(range(count))
     assert {(device["status"], device["reason"]) for device in devices} == {("usable", None)}
     assert not box.events()
+
+
+def test_the_topology_alone_gives_the_same_ids(machine, tmp_path):
+    """Here the files are plain ones, mounted over /sys, and nothing is preloaded."""
+    env = {"FLEETSIM_SYS": str(tmp_path / "sys")}
+    full = machine("amd/mi308x-partitions")
+    topology = "sys/class/kfd/kfd/topology"
+    shutil.copytree(full.state / "root" / topology, tmp_path / topology)
+    if subprocess.run(fleetsim.wrapped(["true"], env), env=full.env | env, check=False).returncode:
+        pytest.skip("it needs a mount namespace")
+    assert column(machine("no-driver", **env), "uuid") == column(full, "uuid")
 
 
 def test_four_stay_in_one_xgmi_group(machine):

@@ -76,7 +76,7 @@ def _hip_entries(count: int) -> list[str]:
     mask = _hip_mask()
     if mask is None:
         return [str(ordinal) for ordinal in range(count)]
-    entries = list(dict.fromkeys(entries_of(mask)))[:count]
+    entries = list(dict.fromkeys(filter(None, entries_of(mask))))[:count]
     # On Windows, HIP keeps its own order whatever the mask's.
     return sorted(entries, key=lambda entry: entry.zfill(9)) if IS_WINDOWS else entries
 

@@ -11,10 +11,10 @@ from ..device import Device, DeviceProcess
 from .kfd import Node
 from .place import place_of
 
-_WORKER = f"{__package__}.usage_worker"
+USAGE_WORKER = f"{__package__}.usage_worker"
 _MONITOR_SECONDS = 0.25
 _DRIVERS_OWN = 320 * MIB  # An idle MI300X shows 284 MiB in use.
-RESET_REMEDY = "see `dmesg`, and reset it (amd-smi reset -G, or rocm-smi --gpureset)"
+_RESET_REMEDY = "see dmesg, and reset it with amd-smi or rocm-smi"
 
 
 class UsageReader(Monitor):
@@ -28,7 +28,7 @@ class UsageReader(Monitor):
                 self._cards.setdefault(node.card, {})[node] = device
         cards = {card: [node.gpu_id for node in nodes] for card, nodes in self._cards.items()}
         request = {"cards": cards, "repeat": _MONITOR_SECONDS if repeats else None}
-        self._child: Child | None = children.start(_WORKER, bare=True).send(request) if cards else None
+        self._child: Child | None = children.start(USAGE_WORKER, bare=True).send(request) if cards else None
 
     def wait(self, patience: float | None) -> list[Device]:
         """Return the devices, once they are measured or have missed the deadline."""
@@ -62,7 +62,7 @@ class UsageReader(Monitor):
         nodes = self._cards[card]
         if "error" in reading:
             hung = bool(reading.get("hung"))
-            fault = f"{'hung' if hung else 'unreadable'}: {reading['error']}; {RESET_REMEDY}"
+            fault = f"{'hung' if hung else 'unreadable'}: {reading['error']}; {_RESET_REMEDY}"
             return [device._replace(measured=True, fault=fault, hung=hung) for device in nodes.values()]
         is_divided = reading["is_divided"] or any(node.partition for node in nodes)
         return [_with_usage(device, node, reading, is_divided) for node, device in nodes.items()]
@@ -104,15 +104,15 @@ def _with_partitions_memory(device: Device, node: Node, reading: Message) -> Dev
 
 def _fault(reading: Message) -> str | None:
     if reading.get("is_lost"):
-        return f"lost: its driver gets no answer from it, or is resetting it; {RESET_REMEDY}"
+        return f"lost: its driver gets no answer from it, or is resetting it; {_RESET_REMEDY}"
     if reading["uncorrected"] and reading["bad_pages"]:
         errors = plural(reading["uncorrected"], "uncorrectable ECC error")
-        return f"it has had {errors}, in memory that is not yet retired; {RESET_REMEDY}"
+        return f"it has had {errors}, in memory that is not yet retired; {_RESET_REMEDY}"
     return None
 
 
 def _repair(reading: Message) -> str | None:
     # The count of errors outlives the reset that retires their pages, so alone it is no fault.
     if reading["bad_pages"] and not reading["uncorrected"]:
-        return f"{plural(reading['bad_pages'], 'bad page')} of memory to retire; {RESET_REMEDY}"
+        return f"{plural(reading['bad_pages'], 'bad page')} of memory to retire"
     return None

@@ -16,7 +16,7 @@ from .identity import is_integrated
 from .masks import CUDA_MASK, HIP_MASK, NO_DEVICE, ROCR_MASK
 from .place import place_of
 from .runtime import HIP_WORKER, has_hip, libraries
-from .usage import UsageReader
+from .usage import USAGE_WORKER, UsageReader
 
 
 class Amd(Vendor):
@@ -24,6 +24,7 @@ class Amd(Vendor):
     accelerator = "cuda"
     runtime = "ROCm"
     masks = (HIP_MASK, CUDA_MASK, ROCR_MASK)
+    scan_worker = USAGE_WORKER
     probe_worker = HIP_WORKER
 
     def seems_present(self) -> bool:
