@@ -50,3 +50,8 @@ def interleave(measures, rounds):
 
 def report(what, figure, target, is_met):
     print(f"{what:58} {figure:44} {target:18} {'met' if is_met else 'MISSED'}", flush=True)
+
+
+def compare(what, ours, other, limit):
+    figure = f"{ours * 1000:.0f} ms / {other * 1000:.0f} ms = {ours / other:.2f}"
+    report(what, figure, f"at most {limit}", ours / other <= limit)

@@ -4,7 +4,7 @@ import argparse
 import os
 import subprocess
 
-from harness import ANYDEVICE, fleetsim, interleave, machine, python, report, seconds
+from harness import ANYDEVICE, compare, fleetsim, interleave, machine, python, report, seconds
 
 from anydevice.utilities.claims.ledger import Ledger
 from anydevice.utilities.claims.record import Record
@@ -37,11 +37,6 @@ def on(fleet, command, cudart=False, records=0):
             return taken
 
     return measure
-
-
-def compare(what, ours, other, limit):
-    figure = f"{ours * 1000:.0f} ms / {other * 1000:.0f} ms = {ours / other:.2f}"
-    report(what, figure, f"at most {limit}", ours / other <= limit)
 
 
 def simulated(rounds):
