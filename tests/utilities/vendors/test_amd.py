@@ -10,8 +10,7 @@ from machine import JOB, until
 
 MIB, GIB = 2**20, 2**30
 BUSY = {"processes": [{"memory_mib": 5000}]}
-LIST = "[vars(each) | {'processes': [vars(one) for one in each.processes], 'holders': len(each.holders)} \
-for each in list_devices('amd')]"
+LIST = "list(map(__import__('dataclasses').asdict, list_devices('amd')))"
 # Where a job lands: the simulator's names for the devices that it takes.
 RUN = "subprocess.check_output([*JOB, '--seconds=0'], env=reserve_devices({}).environ(), text=True).strip()"
 
