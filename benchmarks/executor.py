@@ -40,7 +40,7 @@ def main():
     options = parser.parse_args()
     pooled = python(EXECUTOR.format(body=textwrap.indent(TASK, "    "), count=options.tasks))
     separate = python(INTERPRETERS.format(task=TASK, count=options.tasks))
-    with machine({"gpus": [{}] * 4}) as env:
+    with machine({"gpus": [{}] * 4}, cudart=True) as env:
         env["OMP_NUM_THREADS"] = "1"
         took = interleave(
             {"executor": lambda: seconds(pooled, env), "interpreters": lambda: seconds(separate, env)},

@@ -228,7 +228,8 @@ class Pool:
         # Waiting behind its own tasks is what a sweep does.
         if not self._running and topic not in self._told:
             self._told.add(topic)
-            logging.getLogger("anydevice").warning(text)
+            # From another thread, or a terminal under Ctrl-S would keep a granted device idle.
+            threading.Thread(target=logging.getLogger("anydevice").warning, args=(text,), daemon=True).start()
 
 
 def _cancel(futures: list[Future[Any]]) -> None:

@@ -2,9 +2,10 @@
 
 import sys
 
+import hostdevice
 import pytest
 from fleetsim import gpu_uuid
-from machine import ANYDEVICE, JOB, until
+from machine import ANYDEVICE, JOB, needs_cuda_torch, until
 from sweeping import processes_on
 
 NO_LOCKS = "import sys; sys.modules['fcntl'] = None"
@@ -67,6 +68,50 @@ def test_budgets_share_a_gpu_of_the_model(lab):
     for name in "abc":
         machine.let_go(name)
     assert sweep.hear() == [gpu_uuid(1)] * 3
+
+
+@needs_cuda_torch
+def test_a_card_that_torch_has_no_kernels_for_is_left_out(lab):
+    result = lab({"gpus": [{"name": "Tesla K80", "capability": [3, 7]}, {}]}).run("""
+        with DevicePoolExecutor() as pool:
+            say(list(pool.map(use_gpus, [0.5, 0])))
+        say(attempt(DevicePoolExecutor, num_devices=2))
+    """)
+    assert result.said[0] == [gpu_uuid(1)] * 2 and "has no kernels for the Tesla K80" in result.said[1]
+
+
+@pytest.mark.parametrize("vendor", ["amd", "intel"])
+def test_other_vendors(lab, vendor):
+    machine = lab({"vendor": vendor, "gpus": [{"processes": [{"memory_mib": 5000}]}, {}, {}]})
+    result = machine.run("""
+        from anydevice import list_devices
+        def visible(name):
+            open(name, "w").close()
+            await_file("a"), await_file("b")
+            return [device.uuid for device in list_devices() if device.index is not None]
+        say([[device.uuid] for device in list_devices() if device.status == "usable"])
+        with DevicePoolExecutor() as pool:
+            say(list(pool.map(visible, "ab")))
+    """)
+    usable, seen = result.said
+    assert len(usable) == 2 and sorted(seen) == sorted(usable)
+
+
+def test_a_backend_that_is_asked_through_its_accelerator(lab):
+    machine = lab("no-driver", torch=True)
+    adapters = [hostdevice.Adapter(name, memory=2**33) for name in ("First", "Second")]
+    machine.box.env |= hostdevice.environment(adapters)
+    result = machine.box.python("""
+        import anydevice
+        def trial():
+            import torch
+            accelerator = anydevice.get_accelerator("auto")
+            ones = torch.ones(2, device=accelerator.device())
+            return accelerator.auto_device_count(), accelerator.properties().name, ones
+        with anydevice.DevicePoolExecutor(model="second") as pool:
+            say(repr(pool.submit(trial).result()))
+    """)
+    assert result.said == ["(1, 'Second', tensor([1., 1.]))"]
 
 
 def test_release_devices_ends_no_tasks_claim_and_the_caller_learns_that_it_is_in_the_way(lab):
