@@ -33,6 +33,14 @@ def training_step(model, shape, device):
     return step
 
 
+def under_autocast(step):
+    def mixed(where):
+        with torch.autocast(torch.device(where).type, torch.float16):
+            step(where)
+
+    return mixed
+
+
 def workloads(device):
     """Each takes the device argument to use: "cuda" under the redirect, else the true one."""
     x, matrix = torch.ones(4, device=device), torch.ones(8, 8, device=device)
@@ -49,6 +57,7 @@ def workloads(device):
         "x.to(dtype)": lambda where: x.to(torch.float16),
         "x.to(device)": lambda where: x.to(where),
         "MLP step": training_step(perceptron, (16, 32), device),
+        "MLP step under autocast": under_autocast(training_step(perceptron, (16, 32), device)),
         "Transformer step": training_step(transformer, (8, 16, 32), device),
     }
 

@@ -82,10 +82,18 @@ def _register(aten: torch.library.Library, device_type: str, key: str) -> None:
         dtypes = (value.dtype for value in arguments if _is_eligible(value, device_type))
         return torch.float32 if torch.float32 in dtypes else low(arguments)
 
-    # A device's own kernel for a low-precision op does the same, and also caches the cast weights.
-    lacking = [op for op in _listed(_LOW_PRECISION) if not torch_internals.has_kernel_for_key(op.name(), key)]
+    def lacking(ops: list[Any]) -> list[Any]:
+        """A kernel that is there already is faster, and caches the cast weights."""
+        return [op for op in ops if not torch_internals.has_kernel_for_key(op.name(), key)]
+
     in_float32 = [*_listed(_FLOAT32), *_overloads(_COMPOSED)]
-    for ops, choose in ((lacking, low), (in_float32, full), (_listed(_WIDEST), widest)):
+    if key != _KEY:  # torch's own lists only leave some of these out. A vendor's may put them in another.
+        in_float32 = lacking(in_float32)
+    for ops, choose in (
+        (lacking(_listed(_LOW_PRECISION)), low),
+        (in_float32, full),
+        (_listed(_WIDEST), widest),
+    ):
         for op in ops:
             aten.impl(op, _casting(op, choose, device_type, key), key)
 
@@ -106,10 +114,13 @@ def _casting(
     op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype], device_type: str, key: str
 ) -> Callable[..., Any]:
     without_autocast = torch_internals.skipping_key(key)
+    lacks_low_precision = op.name() == "aten::grid_sampler"  # As on the CPU of torch 2.4.
 
     def kernel(*arguments: Any, **options: Any) -> Any:
         dtype = choose(arguments)
         with without_autocast():
+            if lacks_low_precision and _is_eligible(arguments[0], device_type):
+                return op(*_cast(arguments, torch.float32, device_type), **options).to(dtype)
             if options.get("dtype") is None:  # A dtype that the caller names is kept.
                 arguments = _cast(arguments, dtype, device_type)
             return op(*arguments, **options)

@@ -53,7 +53,7 @@ def patch(journal: Journal, target: Target) -> None:
     def load_script(original: Function, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         where = target.place(map_location)
         if target.lacks_a_dtype(where):
-            return original(f, "cpu", *args, **kwargs).to(where)
+            return _move_script(original(f, "cpu", *args, **kwargs), where)
         return original(f, where, *args, **kwargs)
 
     journal.intercept(torch.serialization, "default_restore_location", restore)
@@ -118,6 +118,14 @@ def _patch_saving(journal: Journal, target: Target) -> None:
 
     journal.intercept(torch.Tensor, "_reduce_ex_internal", reduce)
     journal.intercept(torch.serialization, "location_tag", tag)
+
+
+def _move_script(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """`Module.to` fails an assertion here, since a loaded script's parameters are plain tensors."""
+    for child in module.modules():
+        for name, tensor in (*child.named_parameters(recurse=False), *child.named_buffers(recurse=False)):
+            setattr(child, name, tensor.detach().to(device).requires_grad_(tensor.requires_grad))
+    return module
 
 
 def _flatten(storage: Any, dtype: torch.dtype) -> torch.Tensor:

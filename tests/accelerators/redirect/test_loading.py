@@ -66,7 +66,8 @@ def test_optimizer_options_in_a_group_or_a_checkpoint(device, option):
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_archive(device, tmp_path):
     torch.jit.script(torch.nn.Linear(1, 1)).save(str(tmp_path / "linear.pt"))
-    assert torch.jit.load(tmp_path / "linear.pt", map_location="cuda").weight.device == device
+    loaded = torch.jit.load(tmp_path / "linear.pt", map_location="cuda")
+    assert loaded.weight.device == loaded(torch.ones(1, 1).cuda()).device == device
 
 
 def test_own_checkpoint_is_like_one_from_cuda(device):

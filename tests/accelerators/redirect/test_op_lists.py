@@ -78,7 +78,7 @@ ARGUMENTS = {
     "gru_cell": (M, M, T([6, 2]), T([6, 2])),
     "index_put": (V, [Index([2])], V),
     "layer_norm": (M, [2], V),
-    "lstm_cell": (M, [M, M], T([8, 2]), T([8, 2])),
+    "lstm_cell": (M, [M, M], T([8, 2]), T([8, 2]), T([8]), T([8])),
     "multilabel_margin_loss": (M, Index([2, 2])),
     "mv": (M, V),
     "prelu": (M, V),
@@ -93,6 +93,7 @@ ARGUMENTS = {
     "scatter_add": (V, 0, Index([2]), V),
     "tensordot": (M, M, [0], [0]),
 }
+BEYOND_THE_STAND_IN = {"_convolution", "_convolution.deprecated", "gru_cell", "lstm_cell"}
 
 
 def is_beyond_comparison(name):
@@ -116,7 +117,7 @@ def result_dtype(name, device, first, rest):
     try:
         result = getattr(getattr(torch.ops.aten, packet), overload or "default")(*map(make, ARGUMENTS[name]))
     except (RuntimeError, AssertionError) as error:
-        return str(error)
+        return str(error)[:200]
     return (result[0] if isinstance(result, tuple) else result).dtype
 
 
@@ -146,11 +147,10 @@ def test_every_listed_op_gives_cudas_dtype(target, low):
         expected = result_dtypes("cuda", low)
     with redirect_cuda(target), torch.autocast("cuda", low):
         found = result_dtypes("cuda:0", low)
-    if target == "directml":  # The stand-in has no kernel for this inner op of the convolutions.
-        expected = {case: dtype for case, dtype in expected.items() if not case[0].startswith("_convolution")}
     unjudged = {case[0] for case, dtype in expected.items() if isinstance(dtype, str)}
-    assert unjudged <= {"gru_cell", "lstm_cell"}  # Older fake tensors cannot run these.
-    expected = {case: dtype for case, dtype in expected.items() if case[0] not in unjudged}
+    assert unjudged <= {*BEYOND_THE_STAND_IN, "scaled_dot_product_attention"}  # On older fake tensors.
+    left_out = unjudged | (BEYOND_THE_STAND_IN if target == "directml" else set())
+    expected = {case: dtype for case, dtype in expected.items() if case[0] not in left_out}
     wrong = [
         f"{case}: {found[case]}, not {dtype}" for case, dtype in expected.items() if found[case] != dtype
     ]
