@@ -18,27 +18,24 @@ from anydevice.accelerators import get_accelerator, redirect_cuda
 SAMPLE_SECONDS = 0.005
 
 
-def training_step(model, shape, device):
+def in_float16(where):
+    return torch.autocast(torch.device(where).type, torch.float16)
+
+
+def training_step(model, shape, device, precision=nullcontext):
     """Return a step that fetches its batch from the CPU, as a loop over a DataLoader does."""
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     inputs, labels = torch.randn(shape), torch.randint(10, shape[:1])
 
     def step(where):
-        loss = nn.functional.cross_entropy(model(inputs.to(where)), labels.to(where))
+        with precision(where):
+            loss = nn.functional.cross_entropy(model(inputs.to(where)), labels.to(where))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
 
     return step
-
-
-def under_autocast(step):
-    def mixed(where):
-        with torch.autocast(torch.device(where).type, torch.float16):
-            step(where)
-
-    return mixed
 
 
 def workloads(device):
@@ -57,7 +54,7 @@ def workloads(device):
         "x.to(dtype)": lambda where: x.to(torch.float16),
         "x.to(device)": lambda where: x.to(where),
         "MLP step": training_step(perceptron, (16, 32), device),
-        "MLP step under autocast": under_autocast(training_step(perceptron, (16, 32), device)),
+        "MLP step under autocast": training_step(perceptron, (16, 32), device, in_float16),
         "Transformer step": training_step(transformer, (8, 16, 32), device),
     }
 
