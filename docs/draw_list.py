@@ -13,7 +13,7 @@ from rich.text import Text
 DOCS = Path(__file__).resolve().parent
 SIMULATOR = DOCS.parent / "tests/fleetsim"
 ANYDEVICE = Path(sys.executable).with_name("anydevice")
-WIDTH = 150
+WIDTH = 130
 SVG = """<svg xmlns="http://www.w3.org/2000/svg" xml:space="preserve"
 viewBox="0 0 {width} {terminal_height}">
 <style>.{unique_id}-matrix {{font: {char_height}px "DejaVu Sans Mono", Menlo, Consolas, monospace}}
@@ -24,24 +24,24 @@ viewBox="0 0 {width} {terminal_height}">
 sys.path.insert(0, str(SIMULATOR))
 import fleetsim  # noqa: E402
 
+JOBS = (  # The script, the options of `run`, its GiB, and the stream on which it shows that it is there.
+    ("train.py", ["-n2"], 30, "stdout"),
+    ("finetune.py", ["--budget=10G"], 14, "stdout"),
+    ("pretrain.py", ["-n4"], 1, "stderr"),
+)
+
 fleet = fleetsim.load("busy-lab")
-fleet["gpus"][4] = {"faults": ["lost"]}
+fleet["gpus"] = [{"utilization": 97}, {"utilization": 95}, {}, {"used_mib": 30000, "utilization": 64}, {}]
+fleet["gpus"].append({"faults": ["lost"]})
 with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
     env = {**os.environ, **fleetsim.environment(fleet, folder), "ANYDEVICE_DIR": f"{folder}/claims"}
-    for options, gib, sign in (("-n1", 30, "stdout"), ("--budget=10G", 8, "stdout"), ("-n3", 1, "stderr")):
-        command = [
-            ANYDEVICE,
-            "run",
-            options,
-            "--",
-            sys.executable,
-            SIMULATOR / "job.py",
-            f"--gib={gib}",
-            "--seconds=99",
-        ]
-        job = stack.enter_context(subprocess.Popen(command, env=env, **{sign: subprocess.PIPE}))
+    for name, options, gib, stream in JOBS:
+        script = Path(folder, name)
+        script.symlink_to(SIMULATOR / "job.py")
+        command = [ANYDEVICE, "run", *options, "--", sys.executable, script, f"--gib={gib}", "--seconds=99"]
+        job = stack.enter_context(subprocess.Popen(command, env=env, **{stream: subprocess.PIPE}))
         stack.callback(job.kill)
-        getattr(job, sign).readline()
+        getattr(job, stream).readline()
     terminal = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(WIDTH)}
     output = subprocess.check_output([ANYDEVICE, "list"], env=env | terminal, text=True)
 

@@ -56,5 +56,7 @@ def _console() -> Console:
 
 
 def _lines(console: Console, listing: Listing) -> list[Text]:
-    lines = draw(listing, console)
-    return [part for line in lines for part in (line.wrap(console, console.width) if line else [line])]
+    lines = [part for line in draw(listing, console) for part in line.wrap(console, console.width)]
+    for line in lines:
+        line.rstrip()
+    return lines

@@ -4,7 +4,7 @@ import sys
 
 import hostdevice
 import pytest
-from machine import ANYDEVICE
+from machine import ANYDEVICE, until
 
 # It needs no torch, which keeps these tests quick. Each letter of CARDS is one device.
 PLUGIN = """
@@ -30,7 +30,8 @@ class Cards(Accelerator):
         return DeviceProperties(name="Card", total_memory=16 << 30)
 
     def memory(self, device=None):
-        return DeviceMemory(total=16 << 30, free=(4 if CARDS[device] == "B" else 16) << 30)
+        is_busy = CARDS[device] == "B" and not os.path.exists("freed")
+        return DeviceMemory(total=16 << 30, free=(4 if is_busy else 16) << 30)
 
     def empty_cache(self, device=None):
         pass
@@ -71,6 +72,16 @@ def test_an_accelerators_search_asks_a_child_and_leases_only_order_it(cards):
         assert searchers[-1].hear() == wanted
     readers = (box.folder / "readers").read_text().split()
     assert readers and not {str(searcher.pid) for searcher in searchers}.intersection(readers)
+
+
+def test_a_waiter_notices_that_a_device_is_free_without_a_child_for_each_look(cards):
+    box = cards("B")
+    waiter = box.start("from cards import Cards\nsay(Cards().find_usable_devices(1, timeout=None))")
+    readers = box.folder / "readers"
+    until(lambda: readers.exists() and len(readers.read_text().splitlines()) > 2)
+    assert len(set(readers.read_text().splitlines())) == 2  # The scan, and then the monitor.
+    (box.folder / "freed").touch()
+    assert waiter.hear() == [0]
 
 
 def test_a_class_that_no_child_can_import_is_asked_in_the_caller(cards):

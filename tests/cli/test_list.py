@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 from machine import ANYDEVICE, JOB, until
 
 ONE = {"gpus": [{}]}
@@ -84,8 +85,9 @@ def test_a_gpu_kept_for_a_waiter_is_flagged_even_where_a_mask_hides_it(machine):
     assert flags_of(hidden) == [("kept", waiter.pid)]
 
 
-def test_watch_follows_jobs_and_faults_with_one_child(machine):
-    box = machine({"gpus": [{}, {}]})
+@pytest.mark.parametrize("vendor", ["nvidia", "amd", "intel"])
+def test_watch_follows_jobs_and_faults_with_one_child(machine, vendor):
+    box = machine({"vendor": vendor, "gpus": [{}, {}]})
     watcher = box.spawn(ANYDEVICE, "list", "--watch", "--json")
 
     def await_statuses(*wanted):
@@ -97,11 +99,11 @@ def test_watch_follows_jobs_and_faults_with_one_child(machine):
 
     await_statuses("usable", "usable")
     (child,) = until(children)
-    box.change({"gpus": [{}, {"used_mib": 40000}]})
+    box.change({"vendor": vendor, "gpus": [{}, {"used_mib": 9000}]})
     start_job(box)
     await_statuses("reserved", "occupied")
     assert children() == [child]
-    box.change({"gpus": [{}, {"faults": ["lost"]}]})
+    box.change({"vendor": vendor, "gpus": [{}, {"faults": ["lost"]}]})
     await_statuses("reserved", "unhealthy")
     os.killpg(watcher.pid, signal.SIGINT)
     assert (watcher.wait(), watcher.stderr.read()) == (-signal.SIGINT, "")

@@ -63,7 +63,9 @@ def follow(surveys: Surveys, interval: float) -> Generator[Surveys, None, None]:
     """Yield the surveys as they stand, for ever. Each vendor that has devices keeps one child."""
     ledger = Ledger()
     with ExitStack() as stack:
-        feeds = [_Feed(vendor, plan, stack.enter_context(Children())) for vendor, plan in surveys.items()]
+        feeds = [
+            _Feed(vendor, plan, stack.enter_context(Children()), interval) for vendor, plan in surveys.items()
+        ]
         while True:
             yield surveys
             time.sleep(interval)
@@ -71,9 +73,20 @@ def follow(surveys: Surveys, interval: float) -> Generator[Surveys, None, None]:
 
 
 class _Feed:
-    def __init__(self, vendor: Vendor, plan: Plan, children: Children) -> None:
-        self.vendor, self._children = vendor, children
+    def __init__(self, vendor: Vendor, plan: Plan, children: Children, interval: float) -> None:
+        self.vendor, self._children, self._interval = vendor, children, interval
         self._start_from(plan)
+
+    def _start_from(self, plan: Plan) -> None:
+        inventory = self._inventory = plan.inventory
+        healthy = [each for each in inventory.devices if each.measured and not each.fault]
+        self._monitor = self.vendor.monitor(healthy, self._children, self._interval) if healthy else None
+        self._heard_at = dict.fromkeys((device.id for device in healthy), time.monotonic())
+        self._rescan_at = math.inf
+        if healthy and not self._monitor:
+            self._rescan_at = time.monotonic() + _BLIND_RESCAN_SECONDS
+        elif len(healthy) < len(inventory.devices) or (inventory.problem and inventory.problem.is_fault):
+            self._rescan_at = time.monotonic() + _SICK_RESCAN_SECONDS
 
     def latest(self, ledger: Ledger) -> Plan:
         now = time.monotonic()
@@ -81,7 +94,7 @@ class _Feed:
         known = {each.id: each for each in readings or () if each.id in self._heard_at}
         self._heard_at.update(dict.fromkeys(known, now))
         # Only a scan can tell what has become of a device that falls silent or loses its id.
-        is_silent = self._monitor and now > min(self._heard_at.values()) + driver_timeout()
+        is_silent = self._monitor and now > min(self._heard_at.values()) + self._interval + driver_timeout()
         if readings is None or len(known) < len(readings) or is_silent or now >= self._rescan_at:
             self._children.close()
             self._start_from(survey(self.vendor))
@@ -91,16 +104,3 @@ class _Feed:
                 device.with_reading(known[device.id]) for device in devices if device.id in known
             )
         return newcomers_plan(self._inventory, ledger)
-
-    def _start_from(self, plan: Plan) -> None:
-        inventory = self._inventory = plan.inventory
-        healthy = [each for each in inventory.devices if each.measured and not each.fault]
-        self._monitor = self.vendor.monitor(healthy, self._children) if healthy else None
-        self._heard_at = dict.fromkeys((device.id for device in healthy), time.monotonic())
-        is_sick = any(each.fault for each in inventory.devices) or (
-            inventory.problem and inventory.problem.is_fault
-        )
-        wait = _SICK_RESCAN_SECONDS if is_sick else math.inf
-        self._rescan_at = time.monotonic() + (
-            _BLIND_RESCAN_SECONDS if healthy and not self._monitor else wait
-        )

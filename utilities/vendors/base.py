@@ -74,8 +74,11 @@ class Vendor(ABC):
     def masks_in_force(self) -> str:
         return ", ".join(f"{name}={os.environ[name]!r:.80}" for name in self.masks if name in os.environ)
 
-    def monitor(self, devices: Sequence[Device], children: Children) -> Monitor | None:
-        """Start watching devices. Without a monitor, a waiter scans every few seconds."""
+    def monitor(self, devices: Sequence[Device], children: Children, pause: float = 0) -> Monitor | None:
+        """Start watching devices, and rest up to `pause` seconds between readings if that saves work.
+
+        Without a monitor, a waiter scans every few seconds.
+        """
         return None
 
     def with_torch_problems(self, inventory: Inventory) -> Inventory:

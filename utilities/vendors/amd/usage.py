@@ -18,16 +18,16 @@ _RESET_REMEDY = "see dmesg, and reset it with amd-smi or rocm-smi"
 
 
 class UsageReader(Monitor):
-    """One child that reads the cards of some devices: once, or again and again."""
+    """One child that reads the cards of some devices: once, or again after each `pause`."""
 
-    def __init__(self, devices: Iterable[Device], children: Children, repeats: bool = False) -> None:
+    def __init__(self, devices: Iterable[Device], children: Children, pause: float | None = None) -> None:
         self._children = children
         self._cards: dict[str, dict[Node, Device]] = {}
         for device in devices:
             if node := place_of(device).node:
                 self._cards.setdefault(node.card, {})[node] = device
         cards = {card: [node.gpu_id for node in nodes] for card, nodes in self._cards.items()}
-        request = {"cards": cards, "repeat": _MONITOR_SECONDS if repeats else None}
+        request = {"cards": cards, "repeat": None if pause is None else max(pause, _MONITOR_SECONDS)}
         self._child: Child | None = children.start(USAGE_WORKER, bare=True).send(request) if cards else None
 
     def wait(self, patience: float | None) -> list[Device]:

@@ -60,9 +60,9 @@ class Amd(Vendor):
         # Both, since torch 2.4 counts by HIP's alone, and many programs read only CUDA's.
         return dict.fromkeys((HIP_MASK, CUDA_MASK), ",".join(entries) or NO_DEVICE)
 
-    def monitor(self, devices: Sequence[Device], children: Children) -> Monitor | None:
+    def monitor(self, devices: Sequence[Device], children: Children, pause: float = 0) -> Monitor | None:
         has_files = all(place_of(device).node for device in devices)
-        return UsageReader(devices, children, repeats=True) if has_files else None
+        return UsageReader(devices, children, pause) if has_files else None
 
     def empty_cache(self, ordinals: Collection[int]) -> None:
         if torch_build().hip:  # Under another build, torch's "cuda" is NVIDIA's.

@@ -60,7 +60,7 @@ class Intel(Vendor):
     def circumstances(self) -> object:
         return super().circumstances(), os.environ.get(HIERARCHY)
 
-    def monitor(self, devices: Sequence[Device], children: Children) -> Monitor | None:
+    def monitor(self, devices: Sequence[Device], children: Children, pause: float = 0) -> Monitor | None:
         is_known_to_sysman = all(place_of(device).card for device in devices)
         return SysmanMonitor(devices, children) if is_known_to_sysman else None
 

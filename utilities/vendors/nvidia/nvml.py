@@ -87,8 +87,9 @@ class NvmlScan:
 class NvmlMonitor(Monitor):
     """One child that keeps reading some GPUs. If it falls silent, each GPU gets a child of its own."""
 
-    def __init__(self, devices: Iterable[Device], children: Children) -> None:
+    def __init__(self, devices: Iterable[Device], children: Children, pause: float) -> None:
         self._children, self._indices = children, sorted(_indices(devices))
+        self._pause = max(pause, _MONITOR_SECONDS)
         self._heard_at, self._is_split = time.monotonic(), len(self._indices) == 1
         self._start(self._indices)
 
@@ -99,14 +100,14 @@ class NvmlMonitor(Monitor):
             if "error" in answer[1]:
                 return None
             latest.update({fields.get("id"): fields for fields in answer[1].get("devices", ())})
-        if not self._is_split and time.monotonic() > self._heard_at + 2 * _STALL_SECONDS:
+        if not self._is_split and time.monotonic() > self._heard_at + self._pause + 2 * _STALL_SECONDS:
             self._is_split = True
             for index in self._indices:
                 self._start([index])
         return [to_device(fields) for fields in latest.values() if fields.get("measured")]
 
     def _start(self, indices: list[int]) -> None:
-        request = {"usage": True, "only": indices, "repeat": _MONITOR_SECONDS}
+        request = {"usage": True, "only": indices, "repeat": self._pause}
         self._children.start(NVML_WORKER, bare=True).send(request)
 
 

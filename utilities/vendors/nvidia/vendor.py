@@ -62,9 +62,9 @@ class Nvidia(Vendor):
     def circumstances(self) -> object:
         return super().circumstances(), os.environ.get(ORDER)
 
-    def monitor(self, devices: Sequence[Device], children: Children) -> Monitor | None:
+    def monitor(self, devices: Sequence[Device], children: Children, pause: float = 0) -> Monitor | None:
         is_known_to_nvml = all(device.number is not None for device in devices)
-        return NvmlMonitor(devices, children) if is_known_to_nvml else None
+        return NvmlMonitor(devices, children, pause) if is_known_to_nvml else None
 
     def with_torch_problems(self, inventory: Inventory) -> Inventory:
         from .torch_fit import torch_problem
