@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..utilities.search.waiting import Observer
+from ..utilities.search.observers import Observer
 from ..utilities.system.stderr import BestEffortStderr
 
 

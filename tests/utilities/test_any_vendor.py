@@ -47,7 +47,7 @@ def test_releasing_ends_own_claims_but_no_jobs_and_no_inherited_one(machine):
 def test_a_wait_says_once_that_the_caller_is_in_its_own_way(machine):
     result = machine({"gpus": [{}]}).python("""
         from anydevice import reserve_devices
-        from anydevice.utilities.search import waiting
+        from anydevice.utilities.search import observers
         waiting._TELL_AFTER_SECONDS = 0
         first = reserve_devices()
         import logging, threading

@@ -85,8 +85,8 @@ class Plan(NamedTuple):
         wanted = [each for each in self.verdicts if each.device.id in ticket.wants]
         at_hand = [each for each in wanted if each.refusal in (None, Obstacle.KEPT)]
         claimed = [each.device.id for each in wanted if each not in at_hand and each.situation.rivals]
-        # While no device is free, none idles. The waiter then keeps its turn against a process whose
-        # threads hold some devices and wait for others, for the moment when one of them lets go.
+        # Claims that waiters hold do not count as ending, lest free devices idle in a deadlock. With none
+        # free that cannot happen, so they do count, and this waiter keeps its turn for when one ends.
         board = self.board
         if not at_hand:
             board = board._replace(lasting=board.lasting - held_by_waiters(self.records) - self.caller.holds)

@@ -16,12 +16,14 @@ def waiting(records: Sequence[Record]) -> list[Record]:
     return list(firsts.values())
 
 
-def ahead_of(mine: Record, records: Sequence[Record], now: float) -> list[Record]:
+def ahead_of(own: Record, records: Sequence[Record], now: float) -> list[Record]:
     """Return the tickets that came first and are not stopped. A rank has the place of its job's first."""
     running = waiting([record for record in records if not record.is_stopped(now)])
-    of_my_job = [ticket for ticket in running if mine.job and ticket.job == mine.job]
-    place = min((ticket.created, ticket.pid) for ticket in (mine, *of_my_job))
-    return [ticket for ticket in running if (ticket.created, ticket.pid) < place and ticket not in of_my_job]
+    of_my_job = [ticket for ticket in running if own.job and ticket.job == own.job]
+    arrival = min((ticket.created, ticket.pid) for ticket in (own, *of_my_job))
+    return [
+        ticket for ticket in running if (ticket.created, ticket.pid) < arrival and ticket not in of_my_job
+    ]
 
 
 def is_no_harder(first: Record, second: Record) -> bool:
@@ -35,9 +37,9 @@ def is_no_harder(first: Record, second: Record) -> bool:
     )
 
 
-def leaders_of(mine: Record, ahead: Sequence[Record]) -> list[Record]:
+def leaders_of(own: Record, ahead: Sequence[Record]) -> list[Record]:
     """Return the tickets that will be served before this one whatever happens, so that it can sleep."""
-    return [ticket for ticket in ahead if is_no_harder(ticket, mine) and not _may_wait_in_vain(ticket)]
+    return [ticket for ticket in ahead if is_no_harder(ticket, own) and not _may_wait_in_vain(ticket)]
 
 
 def _may_wait_in_vain(ticket: Record) -> bool:

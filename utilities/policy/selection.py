@@ -33,24 +33,24 @@ def choose(candidates: Sequence[Candidate], size: int, links: Mapping[frozenset[
         return []
     field = _Field(candidates, links)
     cutoff = sorted(candidate.preference for candidate in candidates)[size - 1]
-    certain = [place for place, each in enumerate(candidates) if each.preference < cutoff]
-    tied = [place for place, each in enumerate(candidates) if each.preference == cutoff]
+    certain = [index for index, each in enumerate(candidates) if each.preference < cutoff]
+    tied = [index for index, each in enumerate(candidates) if each.preference == cutoff]
     wanted, limit = size - len(certain), _EXACT_WORK // size
     completions = list(islice(_draws(field.twins(tied), wanted), limit + 1))
     if len(completions) > limit:
         completions = [field.nearest(seed, tied)[:wanted] for seed in (*certain, *tied)]
     best = min(({*certain, *rest} for rest in completions), key=field.cost)
-    return [candidates[place].device for place in sorted(best)]
+    return [candidates[index].device for index in sorted(best)]
 
 
 class _Field:
-    """The candidates, by their place in the list, and the links between them."""
+    """The candidates, by their index in the list, and the links between them."""
 
     def __init__(self, candidates: Sequence[Candidate], links: Mapping[frozenset[str], Link]) -> None:
         ids = [candidate.device.id for candidate in candidates]
         self._names = [candidate.device.name for candidate in candidates]
         self._free = [candidate.free for candidate in candidates]
-        self._spare = {place for place, each in enumerate(candidates) if each.preference.tier < Tier.CROWDED}
+        self._spare = {index for index, each in enumerate(candidates) if each.preference.tier < Tier.CROWDED}
         self._link = [[links.get(frozenset((a, b)), Link.FAR) for b in ids] for a in ids]
         self._partners = {
             link: [
@@ -62,7 +62,7 @@ class _Field:
         self._tour = self._walk()
 
     def cost(self, chosen: set[int]) -> tuple[object, ...]:
-        left, free = self._spare - chosen, [self._free[place] for place in chosen]
+        left, free = self._spare - chosen, [self._free[index] for index in chosen]
         inside = (link for link in reversed(Link) if any(self._partners[link][a] & chosen for a in chosen))
         worst = next(inside, Link.DIRECT)
         broken = [
@@ -70,7 +70,7 @@ class _Field:
             for link in (Link.DIRECT, Link.PCIE_SWITCH)
         ]
         return (
-            len({self._names[place] for place in chosen}),
+            len({self._names[index] for index in chosen}),
             worst,
             broken,
             -min(free),
@@ -78,24 +78,24 @@ class _Field:
             sorted(chosen),
         )
 
-    def twins(self, places: Sequence[int]) -> list[list[int]]:
+    def twins(self, indices: Sequence[int]) -> list[list[int]]:
         """Group the devices that differ only in free memory, the most first. One is as good as the next."""
         groups: list[list[int]] = []
-        for place in sorted(places, key=lambda place: -self._free[place]):
-            if group := next((group for group in groups if self._are_twins(group[0], place)), None):
-                group.append(place)
+        for index in sorted(indices, key=lambda index: -self._free[index]):
+            if group := next((group for group in groups if self._are_twins(group[0], index)), None):
+                group.append(index)
             else:
-                groups.append([place])
+                groups.append([index])
         return groups
 
-    def nearest(self, seed: int, places: Sequence[int]) -> list[int]:
+    def nearest(self, seed: int, indices: Sequence[int]) -> list[int]:
         """Order devices around one. Equally far ones follow the tour, which keeps close pairs together."""
 
-        def remoteness(place: int) -> tuple[bool, bool, Link, int]:
-            steps = (self._tour[place] - self._tour[seed]) % len(self._tour)
-            return place != seed, self._names[place] != self._names[seed], self._link[seed][place], steps
+        def remoteness(index: int) -> tuple[bool, bool, Link, int]:
+            steps = (self._tour[index] - self._tour[seed]) % len(self._tour)
+            return index != seed, self._names[index] != self._names[seed], self._link[seed][index], steps
 
-        return sorted(places, key=remoteness)
+        return sorted(indices, key=remoteness)
 
     def _are_twins(self, a: int, b: int) -> bool:
         same_links = all(self._partners[link][a] - {b} == self._partners[link][b] - {a} for link in Link)
@@ -107,7 +107,7 @@ class _Field:
         while unvisited:
             walk.append(min(unvisited, key=self._link[walk[-1]].__getitem__))
             unvisited.remove(walk[-1])
-        return {place: step for step, place in enumerate(walk)}
+        return {index: step for step, index in enumerate(walk)}
 
 
 def _draws(groups: list[list[int]], size: int) -> Iterator[list[int]]:

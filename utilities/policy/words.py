@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ..claims.record import LEASE, UNKNOWN, Record
 from ..exceptions import DevicesUnavailableError, ImpossibleRequestError
-from ..units import MIB, format_bytes, format_seconds, plural
+from ..units import GIB, MIB, format_bytes, format_seconds, plural
 from .caller import Caller
-from .occupancy import Level, looks_used
+from .occupancy import Level, jobs_on, looks_used
 from .plan import Plan, Verdict, make_plan
 from .request import Request
 from .safety import Flaw, Obstacle, is_busy, is_crowded
@@ -146,11 +146,17 @@ def who_is_in_the_way(plan: Plan) -> str:
     lines = [f"anydevice is waiting for {plural(plan.request.fewest, 'GPU')}.", *_table(_reasons(plan))]
     if any(rival.token in plan.caller.holds for rival in plan.rivals):
         lines.append("This process holds GPUs itself. release_devices() gives them back.")
-    if any(verdict.refusal is Obstacle.BUSY for verdict in plan.verdicts) and plan.request.kind != LEASE:
+    if any(map(_has_only_idle_contexts, plan.verdicts)):
         lines.append(
             "If these are idle workers of your own pool, their contexts add up: use DevicePoolExecutor."
         )
     return "\n".join(lines)
+
+
+def _has_only_idle_contexts(verdict: Verdict) -> bool:
+    memories = [job.memory for job in jobs_on(verdict.device)]
+    are_small = len(memories) > 1 and all(memory and memory < GIB for memory in memories)
+    return verdict.refusal is Obstacle.BUSY and are_small
 
 
 def shortage(plan: Plan, spelling: Spelling) -> DevicesUnavailableError:

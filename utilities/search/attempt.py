@@ -67,12 +67,14 @@ class _Attempt:
         self._ledger_at_reading = self._claimant.ledger.last_change()
         self._inventory = self._claimant.read_devices()
         self._stale_at = time.monotonic() + _READING_LIFE_SECONDS
+        self._inventory = self._inventory.updated(map(self._with_earlier_probe, self._inventory.devices))
+
+    def _with_earlier_probe(self, device: Device) -> Device:
+        probed = self._probed.get(device.id)
+        if probed is None or device.fault:
+            return device
         # Of a probe that passed, a newer reading keeps only that fact.
-        self._inventory = self._inventory.updated(
-            device._replace(proven=True) if device.measured and probed.proven else probed
-            for device in self._inventory.devices
-            if (probed := self._probed.get(device.id)) and not device.fault
-        )
+        return device._replace(proven=True) if device.measured and probed.proven else probed
 
     def _outlast_probes(self, plan: Plan, siblings: Sequence[Record]) -> bool:
         """Wait for the fate of claims that are still being probed, and say whether there were any.

@@ -15,7 +15,7 @@ from ..claims.tickets import Ticket
 from ..policy.caller import Caller, Mine
 from ..policy.plan import Plan, make_plan, offered_devices
 from ..policy.queue import ahead_of
-from ..policy.request import Request, TorchFit
+from ..policy.request import ALL, Request, TorchFit
 from ..system.locks import PLATFORM_HAS_LOCKS
 from ..system.processes import own_program, printable
 from ..vendors.base import Scan, Vendor
@@ -119,6 +119,7 @@ class Claimant:
         if holding is None:
             in_use = any(caller.mine.get(device.id) is Mine.IN_USE for device in devices)
             holding = Holding(entry, self.vendor, devices, caller.contexts, in_use)
+            holding.is_of_all = self.request.size == ALL
             holdings.keep(holding, caller)
         ranks.remember(self.request, entry.record.token, entry.record.gpus)
         return Grant(inventory, devices, holding)

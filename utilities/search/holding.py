@@ -24,6 +24,7 @@ class Holding:
         self.thread = threading.current_thread()  # Other threads are rivals, like other processes.
         self.earmarked = False  # A job's environment has been made for it.
         self.has_had_a_job = False
+        self.is_of_all = False  # It answered a search for all usable devices.
         self._was_in_use, self._untouched = in_use, self.ids.difference(contexts)
         self._earlier_children = own_children() if self.is_lease else set()
         self._later_children: set[ProcessStatus] = set()

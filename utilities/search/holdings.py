@@ -35,11 +35,13 @@ def keep(holding: Holding, caller: Caller) -> None:
 
 def _replaces(newer: Holding, older: Holding, caller: Caller, now: float) -> bool:
     new, old = newer.entry.record, older.entry.record
-    if not (newer.is_lease and older.token in caller.own and older.is_lease and older.ids <= newer.ids):
-        return False
-    if old.job and older.entry.file and older.entry.is_open and old.job not in (new.answers or ()):
-        return False  # A slower rank may still have to join it.
-    return old.has_expired(now) or not new.has_expired(now)
+    takes_it_again = (
+        newer.is_lease and older.is_lease and older.token in caller.own and older.ids <= newer.ids
+    )
+    would_cut_it_short = new.has_expired(now) and not old.has_expired(now)
+    is_joinable = older.entry.file is not None and older.entry.is_open
+    slower_rank_needs_it = is_joinable and old.job is not None and old.job not in (new.answers or ())
+    return takes_it_again and not would_cut_it_short and not slower_rank_needs_it
 
 
 def retire_expired(now: float) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..claims.record import LEASE
 from ..policy.caller import Caller, Mine
@@ -21,6 +21,7 @@ from ..system.processes import (
     tokens_since,
 )
 from ..vendors.device import Inventory
+from ..vendors.torch_state import started_torch
 from . import holdings
 from .holding import Holding
 from .ranks import own_rank
@@ -31,53 +32,52 @@ def describe_caller(request: Request, inventory: Inventory) -> Caller:
     now, contexts, is_rank = time.time(), inventory.contexts, own_rank() is not None
     holdings.retire_expired(now)
     with state.value.lock:
-        everyones = list(state.value.holdings)
-        this_threads = [holding for holding in everyones if holding.thread is threading.current_thread()]
+        this_threads = [each for each in state.value.holdings if each.thread is threading.current_thread()]
+        other_threads = [each for each in state.value.holdings if each not in this_threads]
         # The children of a trainer or a rank are its loaders and its ranks, not jobs.
         is_trainer = is_rank or request.keeps_own
-        jobs = jobs_under(
+        jobs = _notice_jobs(
             [each for each in this_threads if each.earmarked or not (is_trainer or each.is_in_use(contexts))]
         )
-    # A reservation takes fresh devices, and a search takes a reserved one only to go on computing there.
-    reusable = [
-        holding
-        for holding in this_threads
-        if request.kind == LEASE
-        and holding.token not in jobs
-        and (holding.is_lease or holding.is_in_use(contexts))
-    ]
+    jobless = [each for each in this_threads if each.token not in jobs]
+    reusable = [each for each in jobless if _may_take_again(each, request, contexts)]
+    # What another thread has made over to a job ends with that job, whether or not this thread is served.
+    kept_meanwhile = [*jobless, *(each for each in other_threads if not each.earmarked)]
+    unusable = [each for each in jobless if not each.is_lease and each not in reusable]
     caller = Caller(
         now=now,
         pid=os.getpid(),
         is_rank=is_rank,
         ancestors=set(holdings.inherited_tokens()),
-        own={holding.token for holding in reusable},
-        holds={each.token for each in everyones if each.token not in jobs and each.entry.record.blocks(now)},
+        own={each.token for each in reusable},
+        holds={each.token for each in kept_meanwhile if each.entry.record.blocks(now)},
         jobs=jobs,
         mine=_mine(reusable, inventory, is_rank, now),
         contexts=contexts,
-        of_other_threads=_computed_on([each for each in everyones if each not in this_threads], inventory),
-        reserved=_ids(
-            [
-                each
-                for each in this_threads
-                if not each.is_lease and each not in reusable and not request.budget
-            ]
-        ),
+        # A device that this process computes on stays its thread's after the lease has expired.
+        of_other_threads=(_picked_by(other_threads) & contexts.keys()) - _picked_by(this_threads),
+        reserved=set() if request.budget else _ids(unusable),
     )
     return _with_own_processes(caller, inventory) if Mine.IN_USE in caller.mine.values() else caller
+
+
+def _may_take_again(holding: Holding, request: Request, contexts: Collection[str]) -> bool:
+    """A reservation takes fresh devices, and a search takes a reserved one only to go on computing there."""
+    return request.kind == LEASE and (holding.is_lease or holding.is_in_use(contexts))
 
 
 def without_jobs() -> list[Holding]:
     """Return this process's claims, less those that it has started a job under, while that runs."""
     with state.value.lock:
         own = list(state.value.holdings)
-        jobs = _tokens_with_jobs([holding for holding in own if holding.earmarked])
+        # The children of a process that computes are its loaders, unless it has made a job's environment.
+        launched = [each for each in own if each.earmarked or not started_torch(each.vendor.accelerator)]
+        jobs = _tokens_with_jobs(launched)
     return [holding for holding in own if holding.token not in jobs]
 
 
-def jobs_under(candidates: Sequence[Holding]) -> dict[str, str]:
-    """Name, by token, the jobs that run under the live leases among these."""
+def _notice_jobs(candidates: Sequence[Holding]) -> dict[str, str]:
+    """Name, by token, the jobs under the live leases among these. Later children no longer inherit those."""
     leases = [each for each in candidates if each.is_lease and each.entry.record.blocks(time.time())]
     if not leases:
         return {}
@@ -85,7 +85,7 @@ def jobs_under(candidates: Sequence[Holding]) -> dict[str, str]:
     all_children = own_children()
     younger = tokens_since(min(lease.entry.record.created for lease in leases))
     # Asked twice, since another thread may start or end a worker meanwhile.
-    no_jobs = workers | worker_pids() | {child.pid for child in all_children if is_housekeeper(child.pid)}
+    no_jobs = workers | worker_pids() | {child.pid for child in all_children if is_housekeeper(child)}
     children = {child for child in all_children if child.pid not in no_jobs}
     carried = {pid: tokens for pid, tokens in younger.items() if pid not in no_jobs}
     earmarked = {holding.token for holding in state.value.holdings if holding.earmarked}
@@ -94,7 +94,7 @@ def jobs_under(candidates: Sequence[Holding]) -> dict[str, str]:
         if pid := lease.find_job(children, carried, earmarked):
             jobs[lease.token] = f"{program_of(pid) or 'process'} (pid {pid})"
             lease.has_had_a_job = True
-            holdings.advertise(remove=lease.token)  # Later children are other jobs.
+            holdings.advertise(remove=lease.token)
     return jobs
 
 
@@ -102,8 +102,9 @@ def _tokens_with_jobs(candidates: Sequence[Holding]) -> set[str]:
     """Return the tokens of those among these leases and reservations under which a job runs."""
     reservations = [each.entry.record for each in candidates if not each.is_lease]
     younger = tokens_since(min(record.created for record in reservations)) if reservations else {}
-    carried = {token for tokens in younger.values() for token in tokens}
-    return {*jobs_under(candidates), *(record.token for record in reservations if record.token in carried)}
+    not_jobs = worker_pids() | {child.pid for child in own_children() if is_housekeeper(child)}
+    carried = {token for pid, tokens in younger.items() if pid not in not_jobs for token in tokens}
+    return {*_notice_jobs(candidates), *(record.token for record in reservations if record.token in carried)}
 
 
 def _mine(reusable: Sequence[Holding], inventory: Inventory, is_rank: bool, now: float) -> dict[str, Mine]:
@@ -117,11 +118,9 @@ def _mine(reusable: Sequence[Holding], inventory: Inventory, is_rank: bool, now:
     return mine
 
 
-def _computed_on(of_other_threads: Sequence[Holding], inventory: Inventory) -> set[str]:
-    """Return the devices of other threads' leases that this process uses. They stay theirs after expiry."""
-    in_use = [each for each in of_other_threads if each.is_lease and each.is_in_use(inventory.contexts)]
-    taken_since = _ids([each for each in state.value.holdings if each.thread is threading.current_thread()])
-    return (_ids(in_use) & inventory.contexts.keys()) - taken_since
+def _picked_by(some: Sequence[Holding]) -> set[str]:
+    """Return the devices that these leases picked. A search for all that are usable picks none."""
+    return _ids([each for each in some if each.is_lease and not each.is_of_all])
 
 
 def _with_own_processes(caller: Caller, inventory: Inventory) -> Caller:

@@ -59,12 +59,12 @@ class Reservation:
             environment = {**kwargs["env"], **self._variables, CLAIMS_VARIABLE: environment[CLAIMS_VARIABLE]}
         try:
             # The job gets a grip of its own, so that this process's forks do not keep the record alive.
-            jobs = Ledger(os.path.dirname(own.file.path)).join(own.record) if own.file else None
-            if jobs is None or jobs.file is None:
+            grip = Ledger(os.path.dirname(own.file.path)).join(own.record) if own.file else None
+            if grip is None or grip.file is None:
                 raise LedgerError(f"The record that reserved {self.devices} was deleted. Reserve again.")
             if own.seat is not None:
-                jobs.take_seat(own.seat)
-            return start_job(command, jobs.file, **{**kwargs, "env": environment})
+                grip.take_seat(own.seat)
+            return start_job(command, grip.file, **{**kwargs, "env": environment})
         finally:
             self.release()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Sequence
 
@@ -22,42 +21,17 @@ from .attempt import attempt
 from .claimant import Claimant
 from .holding import Grant
 from .introspection import describe_caller
+from .observers import Observer, TellOnce
 from .scanning import known_inventory
 from .sleeping import await_change, follow
 from .survey import TooFewVisible
 
-_TELL_AFTER_SECONDS = 5.0
 # A job's memory can outlast its claim. That moment must not cost a large waiter its turn.
 _STUCK_AFTER_SECONDS = 2.0
 _FAULT_RETRY_SECONDS = 1.0
 _FAULT_KEEPS_TURN_SECONDS = 15.0  # After that others pass, since the fault may be this waiter's alone.
 _LONGEST_FAULT_SECONDS = 600.0
-
-
-class Observer:
-    """Is told how a wait goes. Its methods must return at once, and may raise to end the wait."""
-
-    def on_place(self, place: int, waiting_for: str) -> None:
-        """The place in the queue, or what stands in the way, may have changed."""
-
-    def on_tick(self, plan: Plan) -> None:
-        """Called at least once a second, other than during a driver call."""
-
-
-class TellOnce(Observer):
-    """Says who is in the way, once a wait has lasted long enough to look like a hang."""
-
-    def __init__(self) -> None:
-        self._tell_at = time.monotonic() + _TELL_AFTER_SECONDS
-
-    def on_tick(self, plan: Plan) -> None:
-        if time.monotonic() >= self._tell_at:
-            import logging
-
-            self._tell_at = math.inf
-            # From a thread, since stderr may be a terminal under Ctrl-S.
-            tell = logging.getLogger("anydevice").warning
-            threading.Thread(target=tell, args=(words.who_is_in_the_way(plan),), daemon=True).start()
+_SICK_RELOOK_SECONDS = 300.0
 
 
 def acquire(
@@ -119,74 +93,84 @@ def _replay(claimant: Claimant) -> Grant | None:
     return claimant.settle(entry, inventory, describe_caller(request, inventory))
 
 
+class _Spell:
+    """How long something has been so without a break."""
+
+    def __init__(self) -> None:
+        self.began = math.inf
+
+    def note(self, is_so: bool) -> None:
+        self.began = min(self.began, time.monotonic()) if is_so else math.inf
+
+    def has_lasted(self, seconds: float) -> bool:
+        return time.monotonic() >= self.began + seconds
+
+
 class _Waiter:
     def __init__(self, claimant: Claimant, observer: Observer) -> None:
         self._claimant, self._observer = claimant, observer
         self._give_up = time.monotonic() + claimant.request.timeout
-        self._plan: Plan | None = None  # The latest, once there has been reason to wait.
-        self._stuck_at = (
-            0.0  # From when on the ticket says so. One that is stuck from the start does at once.
-        )
-        self._fault_since: float | None = None
+        self._plan: Plan | None = None  # The latest, once a ticket has been posted.
+        self._stuck, self._fault = _Spell(), _Spell()
 
     def run(self) -> Grant | Plan:
         while True:
             is_last = time.monotonic() >= self._give_up
             try:
                 outcome = attempt(self._claimant, is_last)
-                if isinstance(outcome, Grant) or is_last or not self._has_hope(outcome):
+                if isinstance(outcome, Grant) or is_last:
                     return outcome
-                self._plan = outcome
+                if not (outcome.is_possible() or self._outlasts_fault()):
+                    return outcome
                 self._sleep(outcome)
             except (TooFewVisible, HostError) as fault:
-                # What is wrong from the start is for the caller to mend. What goes wrong later may pass.
-                may_pass = self._plan is not None or (isinstance(fault, TooFewVisible) and fault.starting)
-                if is_last or not may_pass or self._fault_seconds() > _LONGEST_FAULT_SECONDS:
+                is_starting = isinstance(fault, TooFewVisible) and fault.starting
+                if is_last or not self._outlasts_fault(is_starting):
                     raise
                 self._sit_out(fault)
 
-    def _has_hope(self, plan: Plan) -> bool:
-        """A device that sickens during the wait may recover, as after a reset or a change of partitions."""
-        return plan.is_possible() or (
-            self._plan is not None and self._fault_seconds() <= _LONGEST_FAULT_SECONDS
-        )
-
-    def _fault_seconds(self) -> float:
-        if self._fault_since is None:
-            self._fault_since = time.monotonic()
-        return time.monotonic() - self._fault_since
+    def _outlasts_fault(self, is_starting: bool = False) -> bool:
+        """What is wrong from the start is for the caller to mend. What goes wrong later may pass."""
+        self._fault.note(True)
+        return (self._plan is not None or is_starting) and not self._fault.has_lasted(_LONGEST_FAULT_SECONDS)
 
     def _sleep(self, plan: Plan) -> None:
         claimant, ticket = self._claimant, plan.ticket(self._claimant.identity)
-        # A device that it holds or uses may serve this caller and nobody else, so it has to look for itself.
-        can_follow = not (
-            plan.caller.mine or plan.caller.jobs or plan.caller.contexts or claimant.identity.job
-        )
-        is_following = can_follow and bool(leaders_of(ticket, plan.ahead))
-        is_stuck = self._says_it_is_stuck(not is_following and plan.is_stuck(ticket))
-        claimant.ticket.show(ticket, is_stuck)
-        if plan.is_possible():
-            self._fault_since = None
-        if is_following:
-            follow(claimant.ledger, ticket, self._give_up, self._tick, self._show_place)
-            return
-        self._observer.on_place(len(plan.ahead) + 1, words.summary(plan))
-        # With a choice left, the attempt has only run out of rounds.
-        rest = _FAULT_RETRY_SECONDS if plan.choose() else math.inf
-        wake_at = min(time.monotonic() + rest, claimant.next_retry, math.inf if is_stuck else self._stuck_at)
-        await_change(claimant, plan, min(self._give_up, wake_at), self._tick)
+        is_following = self._can_follow(plan) and bool(leaders_of(ticket, plan.ahead))
+        self._stuck.note(not is_following and plan.is_stuck(ticket))
+        if self._plan is None:  # A newcomer has no turn to lose, so it needs no grace.
+            self._stuck.began -= _STUCK_AFTER_SECONDS
+        says_stuck = self._stuck.has_lasted(_STUCK_AFTER_SECONDS)
+        claimant.ticket.show(ticket, says_stuck)
+        self._plan = plan
+        self._fault.note(not plan.is_possible())
 
-    def _says_it_is_stuck(self, is_stuck: bool) -> bool:
-        now = time.monotonic()
-        self._stuck_at = min(self._stuck_at, now + _STUCK_AFTER_SECONDS) if is_stuck else math.inf
-        return now >= self._stuck_at
+        wake_times = [self._give_up, claimant.next_retry]
+        if is_following:
+            if any(
+                verdict.device.fault for verdict in plan.verdicts
+            ):  # Its leader may not see that one recover.
+                wake_times.append(time.monotonic() + _SICK_RELOOK_SECONDS)
+            follow(claimant.ledger, ticket, min(wake_times), self._tick, self._show_place)
+            return
+        if not says_stuck:
+            wake_times.append(self._stuck.began + _STUCK_AFTER_SECONDS)
+        if plan.choose():  # The attempt has only run out of rounds.
+            wake_times.append(time.monotonic() + _FAULT_RETRY_SECONDS)
+        self._observer.on_place(len(plan.ahead) + 1, words.summary(plan))
+        await_change(claimant, plan, min(wake_times), self._tick)
+
+    def _can_follow(self, plan: Plan) -> bool:
+        """A device that it holds or uses may serve this caller and nobody else, and so may a sick one."""
+        caller = plan.caller
+        has_own_devices = caller.mine or caller.reserved or caller.jobs or caller.contexts
+        return plan.is_possible() and not has_own_devices and not self._claimant.identity.job
 
     def _sit_out(self, fault: Exception) -> None:
         self._observer.on_place(len(self._plan.ahead) + 1 if self._plan else 1, f"a fault to pass. {fault}")
-        self._claimant.ticket.is_silent = self._fault_seconds() > _FAULT_KEEPS_TURN_SECONDS
-        with contextlib.suppress(
-            HostError
-        ):  # A deleted ticket cannot be posted again while the disk is full.
+        self._claimant.ticket.is_silent = self._fault.has_lasted(_FAULT_KEEPS_TURN_SECONDS)
+        # A deleted ticket cannot be posted again while the disk is full.
+        with contextlib.suppress(HostError):
             self._tick()
         time.sleep(max(0, min(_FAULT_RETRY_SECONDS, self._give_up - time.monotonic())))
 

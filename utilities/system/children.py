@@ -78,6 +78,12 @@ class Child:
             target=self._attend if has_interpreter else self._work_here, daemon=True
         )
 
+    def launch(self) -> None:
+        try:
+            self.thread.start()
+        except RuntimeError as error:
+            raise _cannot_start(error) from None
+
     def send(self, request: Message, variables: Mapping[str, str] | None = None) -> Child:
         """Give the worker its one request, and variables to set before it starts on that."""
         self._requests.put((request, dict(variables or {})))
@@ -151,6 +157,13 @@ class Child:
             self.inbox.put((self, {"error": f"{type(error).__name__}: {error}", "raised": True}))
 
 
+def _cannot_start(cause: object) -> HostError:
+    return HostError(
+        f"The child process that asks the driver cannot start: {cause}. "
+        "Check the limits on open files, processes and memory (ulimit -n, -u and -v)."
+    )
+
+
 def _write(pipe: IO[bytes], value: Any) -> None:
     with contextlib.suppress(OSError):  # A worker that has died may still have said why.
         pipe.write(marshal.dumps(value))
@@ -179,7 +192,7 @@ class Children:
         if spare:
             _head_start.children.remove(spare)
         else:
-            child.thread.start()
+            child.launch()
         return child
 
     def receive(self, at_most: float = float("inf")) -> tuple[Child, Message] | None:
@@ -214,10 +227,7 @@ class Children:
             # A wait that took far longer than asked was spent under Ctrl-Z, which is not the driver's time.
             self.seconds_left -= min(time.monotonic() - began, 2 * _SLICE_SECONDS)
         if "not_started" in message:
-            raise HostError(
-                f"The child process that asks the driver cannot start: {message['not_started']}. "
-                "Check the limits on open files and processes (ulimit -n and -u), and the free memory."
-            )
+            raise _cannot_start(message["not_started"])
         return child, message
 
 
@@ -236,7 +246,7 @@ def started_ahead(worker: str | None, count: int = 1) -> Iterator[None]:
     try:
         _head_start.children += spares
         for child in spares:
-            child.thread.start()
+            child.launch()
         yield
     finally:
         unused = [child for child in spares if child in _head_start.children]

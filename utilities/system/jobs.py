@@ -9,10 +9,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-from .forks import opening_descriptors
+from .forks import no_fork, opening_descriptors
 from .host import read_text
 from .locks import FlagFile
 
@@ -22,11 +23,16 @@ _DESCRIPTOR_LIMIT = 1024
 
 def start_job(command: Any, file: FlagFile, **options: Any) -> subprocess.Popen[Any]:
     """Call `subprocess.Popen`, and hand it the file, which this process then no longer has."""
-    with opening_descriptors(), contextlib.closing(file):
-        _move_high(file)
-        file.kept_by_forks = True  # With preexec_fn, Popen is a real fork.
+    with contextlib.closing(file):
+        with no_fork():
+            _move_high(file)
         options["pass_fds"] = (*options.get("pass_fds", ()), *file.descriptors)
-        return subprocess.Popen(command, **options)
+        if options.get("preexec_fn"):
+            # Popen is then a real fork, and takes other modules' locks. Holding ours could deadlock.
+            file.kept_by_forks_of = threading.get_ident()
+            return subprocess.Popen(command, **options)
+        with opening_descriptors():
+            return subprocess.Popen(command, **options)
 
 
 def become_job(command: Sequence[str], environment: dict[str, str], file: FlagFile | None) -> int:

@@ -12,6 +12,7 @@ import os
 import stat
 import struct
 import sys
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class FlagFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self.kept_by_forks = False
+        self.kept_by_forks_of: int | None = None  # A thread that is about to start a job.
         self.descriptors: list[int] = []  # The folder's, then the file's. Only `system` reads them.
         self._opener = os.getpid()
         _open_files.add(self)
@@ -174,7 +176,7 @@ def _open_foreign(path: str) -> int:
 
 def _close_in_fork() -> None:
     for file in list(_open_files):
-        if not file.kept_by_forks:
+        if not file.kept_by_forks and file.kept_by_forks_of != threading.get_ident():
             file.close()
 
 

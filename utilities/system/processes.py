@@ -14,8 +14,9 @@ from .host import boot_time, read_text
 CLAIMS_VARIABLE = "ANYDEVICE_CLAIMS"
 CLOCK_SLACK = 1.0  # Seconds by which a start time, worked out from clock ticks, may be early.
 
+_FORK_SERVER = "multiprocessing.forkserver"
 # What Python, joblib, torch and our own executor start for their own housekeeping.
-_HOUSEKEEPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "system.task_main")
+_HOUSEKEEPERS = ("resource_tracker", _FORK_SERVER, "torch_shm_manager", "system.task_main")
 
 
 class ProcessStatus(NamedTuple):
@@ -42,10 +43,10 @@ def own_user() -> int | None:
     return None if sys.platform == "win32" else os.geteuid()
 
 
-def is_housekeeper(pid: int) -> bool:
+def is_housekeeper(child: ProcessStatus) -> bool:
     """Say whether a child is one that a library starts for itself, and not the user's work."""
-    command = read_text(f"/proc/{pid}/cmdline")
-    return any(name in command for name in _HOUSEKEEPERS)
+    command = read_text(f"/proc/{child.pid}/cmdline")  # A fork server's children have the same as it has.
+    return child.parent == os.getpid() and any(name in command for name in _HOUSEKEEPERS)
 
 
 def owner_of(pid: int) -> int | None:
@@ -72,7 +73,14 @@ def sees_processes() -> bool:
 
 
 def _all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdecimal()] if os.path.isdir("/proc") else []
+    return _numbered_in("/proc")
+
+
+def _numbered_in(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
+    except (FileNotFoundError, ProcessLookupError):  # The process has ended, or this system has no /proc.
+        return []
 
 
 def status_of(pid: int) -> ProcessStatus | None:
@@ -95,9 +103,15 @@ def start_time(status: ProcessStatus) -> float:
 
 
 def own_children() -> set[ProcessStatus]:
-    pid = os.getpid()
+    """Return the children, and what multiprocessing's fork server has started in this process's name."""
+    children = _children_of(os.getpid())
+    servers = [child.pid for child in children if _FORK_SERVER in read_text(f"/proc/{child.pid}/cmdline")]
+    return children.union(*map(_children_of, servers))
+
+
+def _children_of(pid: int) -> set[ProcessStatus]:
     if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-        lists = (read_text(f"/proc/{pid}/task/{task}/children") for task in os.listdir(f"/proc/{pid}/task"))
+        lists = (read_text(f"/proc/{pid}/task/{task}/children") for task in _numbered_in(f"/proc/{pid}/task"))
         candidates = [int(child) for listed in lists for child in listed.split()]
     else:
         candidates = _all_pids()

@@ -40,8 +40,12 @@ class BestEffortStderr:
         if sys.stderr is None:  # It was closed at the start, so descriptor 2 may be some file by now.
             return
         if self._thread is None:
-            self._thread = threading.Thread(target=self._drain, daemon=True)
-            self._thread.start()
+            thread = threading.Thread(target=self._drain, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # A ulimit allows no thread, and this is probably the message that says so.
+                return _write(text)
+            self._thread = thread
         self._queue.put(text)
 
     def flush(self) -> None:
@@ -57,6 +61,22 @@ class BestEffortStderr:
             item = self._queue.get()
             if isinstance(item, threading.Event):
                 item.set()
-                continue
-            with contextlib.suppress(OSError):
-                os.write(_STDERR, item.encode(sys.stderr.encoding, "backslashreplace"))
+            else:
+                _write(item)
+
+
+def log_in_background(text: str) -> None:
+    """Warn through the library's logger, from a thread, since its stream may be blocked."""
+    import logging
+
+    logger = logging.getLogger("anydevice")
+    if logger.hasHandlers() or sys.stderr is not sys.__stderr__:
+        threading.Thread(target=logger.warning, args=(text,), daemon=True).start()
+    elif sys.stderr and logger.isEnabledFor(logging.WARNING):
+        # Past sys.stderr, whose lock a blocked write would keep, so that the process could not exit.
+        threading.Thread(target=_write, args=(text + "\n",), daemon=True).start()
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(_STDERR, text.encode(sys.stderr.encoding, "backslashreplace"))

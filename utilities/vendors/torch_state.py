@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
+import threading
+import time
 from collections.abc import Collection
 from typing import Any
+
+from ..units import MIB
+
+_WORTH_A_SECOND_TRY = 256 * MIB
+_MOMENT_SECONDS = 1.0
 
 
 def started_torch(accelerator: str) -> Any:
@@ -17,6 +25,21 @@ def started_torch(accelerator: str) -> Any:
 def empty_torch_cache(accelerator: str, ordinals: Collection[int]) -> None:
     module = started_torch(accelerator)
     # In a fork of a process that has started it, torch can no longer call the driver.
-    if module and module.is_initialized() and any(map(module.memory_reserved, ordinals)):
-        gc.collect()  # A finished model often sits in a reference cycle.
-        module.empty_cache()
+    if not (module and module.is_initialized()):
+        return
+    with contextlib.suppress(
+        RuntimeError
+    ):  # After a failed kernel every call raises, and the claim must end.
+        if any(map(module.memory_reserved, ordinals)):
+            gc.collect()  # A finished model often sits in a reference cycle.
+            module.empty_cache()
+            if (allocated := sum(map(module.memory_allocated, ordinals))) > _WORTH_A_SECOND_TRY:
+                threading.Thread(target=_empty_later, args=(module, ordinals, allocated), daemon=True).start()
+
+
+def _empty_later(module: Any, ordinals: Collection[int], allocated: int) -> None:
+    """A function's variables outlive its `with` block by a moment, and then fall into the cache."""
+    time.sleep(_MOMENT_SECONDS)
+    with contextlib.suppress(RuntimeError):
+        if sum(map(module.memory_allocated, ordinals)) < allocated:
+            module.empty_cache()

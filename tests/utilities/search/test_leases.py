@@ -229,9 +229,11 @@ def test_without_a_ledger_threads_still_take_turns(machine):
     assert result.said == [[0, 1]] * 2 and not box.collisions()
 
 
-def test_a_thread_is_not_given_the_gpu_that_another_trains_on_after_its_lease(machine):
+@pytest.mark.parametrize("earlier", ["", "compute_on(0, gib=1)"], ids=["first context", "older context"])
+def test_a_thread_is_not_given_the_gpu_that_another_trains_on_after_its_lease(machine, earlier):
     result = machine(TWO).python(f"""{START_CUDA}
         import threading
+        {earlier}
         say(devices := find_usable_cuda_devices(1, hold=0.01))
         compute_on(devices[0], gib=1)
         time.sleep(0.1)
@@ -310,11 +312,47 @@ def test_releasing_empties_torchs_cache_so_that_an_idle_worker_blocks_nobody(mac
     box = machine({"gpus": [{}]}, cudart=True)
     box.start("""
         import torch
-        with reserve_cuda_devices():
-            cycle = [torch.empty(2**31, dtype=torch.uint8, device="cuda")]
-            cycle.append(cycle)
-            del cycle
+        def trial():
+            with reserve_cuda_devices():
+                model, cycle = (torch.empty(2**31, dtype=torch.uint8, device="cuda") for _ in range(2))
+                cycle.itself = cycle
+                del cycle
+        trial()
         say("idle")
         pause()
     """).hear()
-    assert box.ask("reserve_cuda_devices().devices") == [0]
+    assert box.ask("reserve_cuda_devices(timeout=60).devices") == [0]
+
+
+def test_a_thread_that_only_asked_for_all_usable_gpus_keeps_no_other_off(machine):
+    result = machine(TWO).python(f"""{START_CUDA}
+        import threading
+        for ordinal in find_usable_cuda_devices():
+            compute_on(ordinal, gib=1)
+        other = threading.Thread(target=lambda: say(find_usable_cuda_devices(2)))
+        other.start(), other.join()
+    """)
+    assert result.said == [[0, 1]]
+
+
+def test_the_children_of_a_fork_server_are_jobs(machine):
+    launcher = machine(TWO).start("""
+        import multiprocessing
+        if __name__ == "__main__":
+            for _ in range(3):
+                say(attempt(find_usable_cuda_devices, 1))
+                multiprocessing.get_context("forkserver").Process(target=time.sleep, args=[100]).start()
+    """)
+    assert [launcher.hear(), launcher.hear()] == [[0], [1]] and "0 are usable" in launcher.hear()
+
+
+def test_giving_gpus_back_spares_the_lease_of_a_job_whose_mask_was_set_by_hand(machine):
+    box = machine(TWO)
+    box.start("""
+        import anydevice
+        (ordinal,) = find_usable_cuda_devices(1)
+        subprocess.Popen(["sleep", "100"], env={**os.environ, "CUDA_VISIBLE_DEVICES": str(ordinal)}, **QUIET)
+        say(anydevice.release_devices())
+        pause()
+    """).hear()
+    assert box.ask("find_usable_cuda_devices()") == [1]

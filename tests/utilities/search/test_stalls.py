@@ -232,8 +232,8 @@ def test_a_monitor_that_dies_is_replaced(machine):
 
 def test_a_wait_says_once_that_the_caller_is_in_its_own_way(machine):
     result = machine(fleet({})).python("""
-        import anydevice.utilities.search.waiting as waiting
-        waiting._TELL_AFTER_SECONDS = 0
+        import anydevice.utilities.search.observers as observers
+        observers._TELL_AFTER_SECONDS = 0
         kept = reserve_cuda_devices()
         attempt(reserve_cuda_devices, timeout=5)
     """)
@@ -291,3 +291,56 @@ def test_the_doctor_holds_one_gpu_of_each_model_through_its_trials(machine):
     box.spawn(sys.executable, ANYDEVICE, "doctor", PYTHONPATH=str(box.folder))
     until((box.folder / "trying").exists)
     assert [len(device["holders"]) for device in box.listing()["devices"]] == [1, 0, 0, 1]
+
+
+def test_a_waiter_that_can_accept_nothing_now_does_not_sleep_behind_a_stranger(machine):
+    box = machine(fleet({}, BUSY))
+    box.start(WAIT.format(1), CUDA_VISIBLE_DEVICES="1")
+    until(lambda: tickets(box))
+    script = """
+        import threading
+        first = reserve_cuda_devices()
+        threading.Thread(target=lambda: (pause(), first.release())).start()
+        say(reserve_cuda_devices(timeout=None).devices)
+    """
+    waiter = box.start(script, CUDA_VISIBLE_DEVICES="0")
+    until(lambda: waiter.pid in tickets(box))
+    waiter.resume()
+    assert waiter.hear() == [0]
+
+
+def test_a_sweep_of_threads_that_run_jobs_takes_its_turn(machine):
+    box = machine(fleet({}, {}))
+    launcher = box.start("""
+        import threading
+        def trial():
+            with reserve_cuda_devices() as reservation:
+                subprocess.run(["sh", "-c", "echo 1; sleep 1000"], env=reservation.environ())
+        threading.Thread(target=trial).start()
+        pause()
+        say(attempt(reserve_cuda_devices))
+    """)
+    launcher.hear()
+    enqueue(box, 2)
+    launcher.resume()
+    assert "who waits" in launcher.hear()
+
+
+def test_a_ledger_that_is_unusable_from_the_start_is_not_waited_out(machine):
+    box = machine(fleet(BUSY))
+    box.ledger.touch()
+    assert "cannot be recorded" in box.ask("reserve_cuda_devices(timeout=None)")
+
+
+def test_a_notice_that_cannot_be_written_does_not_keep_a_script_from_ending(machine):
+    box = machine(fleet(BUSY))
+    script = box.start("""
+        import anydevice.utilities.search.observers as observers
+        observers._TELL_AFTER_SECONDS = 0
+        os.set_blocking(2, False)
+        while isinstance(attempt(os.write, 2, bytes(4096)), int):
+            pass
+        os.set_blocking(2, True)
+        attempt(reserve_cuda_devices, timeout=3)
+    """)
+    assert script.wait(120) == 0

@@ -256,3 +256,22 @@ def test_no_state_of_stderr_blocks_or_kills_a_waiter(machine, stream):
             waiter.kill()
     for descriptor in (terminal,) if stream == "hung up" else (terminal, screen):
         os.close(descriptor)
+
+
+def test_a_limit_that_allows_no_thread_is_named(machine):
+    result = machine(ONE).run("sh", "-c", 'ulimit -s 4000000; ulimit -v 2000000; exec "$0" find', ANYDEVICE)
+    assert result.returncode == 2 and "ulimit" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_job_with_preexec_fn_starts_while_another_thread_forks(machine):
+    result = machine(ONE).python("""
+        import logging, threading
+        def fork():
+            while True:
+                if not (pid := os.fork()):
+                    os._exit(0)
+                os.waitpid(pid, 0)
+        threading.Thread(target=fork, daemon=True).start()
+        say([reserve_cuda_devices(timeout=60).popen(["true"], preexec_fn=os.setsid).wait() for _ in range(4)])
+    """)
+    assert result.said == [[0] * 4]
