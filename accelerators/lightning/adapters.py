@@ -46,9 +46,8 @@ class AcceleratorAdapter(Derived):
             self.backend.autocast(self._autocast_dtype)  # Prepares it in this rank's process.
 
     def setup(self, trainer: Any) -> None:
-        if own_setup := getattr(
-            self.backend, "setup", None
-        ):  # A subclass written for Lightning may have one.
+        # A subclass written for Lightning may have one.
+        if own_setup := getattr(self.backend, "setup", None):
             own_setup(trainer)
         if isinstance(self.backend.inference_mode(), torch.no_grad):
             for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):

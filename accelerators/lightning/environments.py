@@ -20,9 +20,8 @@ def environments_of(package: Any) -> Any:
 
 def environment_for(package: Any, rank: Rank) -> Any:
     environments = environments_of(package)
-    if (
-        rank.launcher is Launcher.SLURM
-    ):  # From this base, Trainer knows to requeue a job that runs out of time.
+    # From this base, Trainer knows to requeue a job that runs out of time.
+    if rank.launcher is Launcher.SLURM:
         return derive(LaunchedRanks, environments.SLURMEnvironment)(rank)
     if environments.MPIEnvironment.detect():  # mpi4py can also ask rank 0 for its address.
         return environments.MPIEnvironment()

@@ -48,7 +48,7 @@ def test_a_wait_says_once_that_the_caller_is_in_its_own_way(machine):
     result = machine({"gpus": [{}]}).python("""
         from anydevice import reserve_devices
         from anydevice.utilities.search import observers
-        waiting._TELL_AFTER_SECONDS = 0
+        observers._TELL_AFTER_SECONDS = 0
         first = reserve_devices()
         import logging, threading
         class Releasing(logging.StreamHandler):

@@ -68,9 +68,8 @@ class Ledger:
             raise self._unusable(error) from None
         if file.is_held_elsewhere(ALIVE):
             file.hold(ALIVE)
-            if file.is_held_elsewhere(
-                ALIVE
-            ):  # Else its holder left just before, and others may have seen it dead.
+            # Asked again: if its holder left just before, others may have seen it dead.
+            if file.is_held_elsewhere(ALIVE):
                 entry = Entry(record, file)
                 entry.grant()
                 return entry

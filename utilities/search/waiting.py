@@ -147,9 +147,8 @@ class _Waiter:
 
         wake_times = [self._give_up, claimant.next_retry]
         if is_following:
-            if any(
-                verdict.device.fault for verdict in plan.verdicts
-            ):  # Its leader may not see that one recover.
+            # The leader's mask may hide a sick device, whose recovery would then go unnoticed.
+            if any(verdict.device.fault for verdict in plan.verdicts):
                 wake_times.append(time.monotonic() + _SICK_RELOOK_SECONDS)
             follow(claimant.ledger, ticket, min(wake_times), self._tick, self._show_place)
             return

@@ -27,9 +27,8 @@ def empty_torch_cache(accelerator: str, ordinals: Collection[int]) -> None:
     # In a fork of a process that has started it, torch can no longer call the driver.
     if not (module and module.is_initialized()):
         return
-    with contextlib.suppress(
-        RuntimeError
-    ):  # After a failed kernel every call raises, and the claim must end.
+    # After a failed kernel every call raises, and the claim must end.
+    with contextlib.suppress(RuntimeError):
         if any(map(module.memory_reserved, ordinals)):
             gc.collect()  # A finished model often sits in a reference cycle.
             module.empty_cache()

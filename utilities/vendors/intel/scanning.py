@@ -80,9 +80,8 @@ def _entry_of(fields: Message, by_entry: dict[str, Message]) -> str | None:
 def _with_hidden(shown: Sequence[Device], cards: Sequence[Message]) -> list[Device]:
     """Add what only Sysman knows, and number all as the core does with no mask."""
     by_tile = os.environ.get(masks.HIERARCHY) != "COMPOSITE"
-    devices = list(
-        {device.id: device for device in reversed(shown)}.values()
-    )  # Two drivers may list one GPU.
+    # Two drivers may list one GPU.
+    devices = list({device.id: device for device in reversed(shown)}.values())
     for card in cards:
         tiles = {place_of(device).tile for device in shown if place_of(device).card == card["uuid"]}
         if None not in tiles:
