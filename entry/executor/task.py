@@ -20,8 +20,8 @@ from ..utilities.policy import words
 from ..utilities.policy.plan import Plan
 from ..utilities.policy.request import Request
 from ..utilities.search import holdings
-from ..utilities.search.state import ProcessState, state
 from ..utilities.search.observers import Observer
+from ..utilities.search.state import ProcessState, state
 from ..utilities.search.waiting import acquire, granted
 from ..utilities.system.host import torch_build
 from ..utilities.system.task_main import Caller

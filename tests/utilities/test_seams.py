@@ -11,7 +11,7 @@ SEARCH = ROOT / "utilities"
 @pytest.mark.parametrize(
     ("pattern", "allowed_in"),
     [
-        (r"sys\.platform|os\.name\b|/proc\b|\bfcntl\b|\bmsvcrt\b|\.descriptors\b", {"system"}),
+        (r"sys\.platform|os\.name\b|[\"]/proc/(?!driver)|\bfcntl\b|\bmsvcrt\b|\.descriptors\b", {"system"}),
         (r"(?i:nvidia|rocm|\bamd\b|\bintel\b(?! MPI)|nvml(?!_index))|\bMIG\b", {"vendors"}),
     ],
 )

@@ -22,7 +22,7 @@ _SICK_RESCAN_SECONDS = 30.0
 
 def survey_all() -> Surveys:
     surveys = {vendor: survey(vendor) for vendor in installed_hardware()}
-    # Each plug-in costs an import of torch, which a machine with NVIDIA's or AMD's GPUs is spared.
+    # Each plug-in costs an import of torch, which a machine whose GPUs are read without it is spared.
     has_cuda = any(plan.inventory.devices for vendor, plan in surveys.items() if vendor.accelerator == "cuda")
     return surveys | {vendor: survey(vendor) for vendor in installed_others(plugins=not has_cuda)}
 

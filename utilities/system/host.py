@@ -96,3 +96,8 @@ def torch_build() -> TorchBuild:
         source = read_text(os.path.join(folder, "version.py")) if folder else ""
         found = dict(re.findall(r"""^(\w+)[^=\n]*= *['"]([^'"]+)""", source, re.MULTILINE))
     return TorchBuild(*(found.get(name) for name in ("__version__", "cuda", "hip", "xpu")))
+
+
+def own_memory_map() -> str:
+    """Return the files that this process has mapped, each at the end of a line, or "" if that is unknown."""
+    return read_text("/proc/self/maps")

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from ...system.children import Children, Message, no_answer
-from ...system.host import IS_WINDOWS, has_library, read_text, torch_build
+from ...system.host import IS_WINDOWS, has_library, own_memory_map, torch_build
 from ..torch_state import started_torch
 
 HIP_WORKER = f"{__package__}.hip_worker"
@@ -49,7 +49,7 @@ def ask_hip(children: Children) -> Message:
 def started_hip() -> StartedHip | None:
     """Look without starting anything. Every call into HIP starts it, so other signs must tell."""
     cuda = started_torch("cuda") if torch_build().hip else None
-    maps = read_text("/proc/self/maps")
+    maps = own_memory_map()
     # A running HIP has part of /dev/kfd mapped, and a fork has not. Windows and WSL have only torch's word.
     loaded = re.search(r"/.*/libamdhip64\.so[.\d]*$", maps, re.MULTILINE) if "libamdhip64" in maps else None
     if not ((loaded and "/dev/kfd\n" in maps) or (cuda and cuda.is_initialized())):

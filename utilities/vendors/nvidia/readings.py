@@ -73,5 +73,6 @@ def has_plain_numbers(devices: Sequence[Device]) -> bool:
 def has_one_model(devices: Sequence[Device]) -> bool:
     """Say whether CUDA's default order, fastest first, is the PCI order. One name can cover several cards."""
     gpus = [device for device in devices if device.id and not is_instance(device)]
-    sizes = {gpu.total for gpu in gpus if gpu.total}
-    return len({(gpu.name, traits_of(gpu).chip) for gpu in gpus}) == 1 and len(sizes) <= 1
+    facts = [(gpu.name, gpu.total, *(traits_of(gpu).chip or (None, None))) for gpu in gpus]
+    # An unknown value is no difference: a GPU in MIG mode does not tell its cores.
+    return bool(gpus) and all(len(set(values) - {None}) <= 1 for values in zip(*facts, strict=True))
