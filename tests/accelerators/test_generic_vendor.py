@@ -91,7 +91,8 @@ def test_a_class_that_no_child_can_import_is_asked_in_the_caller(cards):
         from anydevice import AcceleratorRegistry, list_devices
         @AcceleratorRegistry.register("own")
         class Own(cards.Cards):
-            pass
+            def memory(self, device):
+                return cards.DeviceMemory(free=super().memory(device).free)
         say([Own().find_usable_devices(min_free="8G"), [device.name for device in list_devices("own")]])
     """).said
     assert said == [[[1], ["Card", "Card"]]]

@@ -1,6 +1,7 @@
 """The top-level calls, which serve every vendor."""
 
 import pytest
+from machine import needs_cuda_torch
 
 TWO = {"gpus": [{}, {}]}
 VENDOR = "getattr(__import__('anydevice.utilities.api').utilities.api.vendor_for(), 'name', None)"
@@ -44,22 +45,24 @@ def test_releasing_ends_own_claims_but_no_jobs_and_no_inherited_one(machine):
     assert said == [[3, 5], [True, True], []]
 
 
-def test_a_wait_says_once_that_the_caller_is_in_its_own_way(machine):
-    result = machine({"gpus": [{}]}).python("""
-        from anydevice import reserve_devices
-        from anydevice.utilities.search import observers
-        observers._TELL_AFTER_SECONDS = 0
-        first = reserve_devices()
-        import logging, threading
-        class Releasing(logging.StreamHandler):
-            def emit(self, record):
-                super().emit(record)
-                threading.Timer(0.3, first.release).start()
-        logging.getLogger("anydevice").addHandler(Releasing())
-        say(reserve_devices(timeout=None).devices)
+@needs_cuda_torch
+def test_a_rerun_cell_holds_one_gpu_and_releasing_frees_it_of_torchs_cache(machine):
+    box = machine(TWO, cudart=True)
+    notebook = box.start("""
+        import torch
+        from anydevice import get_accelerator
+        for rerun in range(3):
+            weights = torch.empty(2**32, dtype=torch.uint8, device=get_accelerator().select_device())
+        say([each.index for each in list_devices() if each.holders])
+        pause()
+        del weights
+        say(release_devices())
+        pause()
     """)
-    assert result.said == [[0]] and result.stderr.count("reserved by this process itself") == 1
-    assert "release_devices()" in result.stderr
+    assert notebook.hear() == [0] and box.cli("find", "-n2").returncode == 75
+    notebook.resume()
+    notebook.hear()
+    assert box.cli("find", "-n2").stdout == "0,1\n"
 
 
 def test_the_cpu_reserves_nothing_and_hides_the_gpus(machine):

@@ -56,6 +56,8 @@ def flaw_of(device: Device, request: Request) -> Flaw | None:
 
 
 def _memory_flaw(device: Device, request: Request) -> Flaw | None:
+    if device.total is None and device.free is not None and not (request.min_free.share or request.budget):
+        return None  # A plug-in may know what is free, and not of how much.
     if device.capacity is None or (device.measured and device.free is None):
         return Flaw.MEMORY_UNKNOWN
     return Flaw.TOO_SMALL if request.bytes_needed_on(device) > device.capacity else None
