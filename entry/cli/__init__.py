@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
-import signal
 import sys
 import warnings
 from importlib import import_module
 
 from .. import __version__
 from ..utilities.exceptions import DevicesUnavailableError, ImpossibleRequestError
+from ..utilities.system.endings import die_of, is_closed_pipe
 from .status import status
 
 __all__ = ["main"]
@@ -32,9 +31,9 @@ def main() -> int:
         finally:
             status.finish()
     except KeyboardInterrupt:
-        return _die_of("SIGINT")
+        return die_of("SIGINT")
     except BrokenPipeError:
-        return _die_of("SIGPIPE")
+        return die_of("SIGPIPE")
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -42,24 +41,15 @@ def _run(options: argparse.Namespace) -> int:
         exit_status: int = import_module(f".{options.module}", __name__).main(options)
         if sys.stdout:
             sys.stdout.flush()
-    except BrokenPipeError:
-        raise
     except (ValueError, RuntimeError, OSError) as error:
+        if is_closed_pipe(error):
+            raise BrokenPipeError from None
         status.say(error)
         may_pass = isinstance(error, DevicesUnavailableError) and not isinstance(
             error, ImpossibleRequestError
         )
         return NOT_FREE if may_pass else WRONG_CALL
     return exit_status
-
-
-def _die_of(name: str) -> int:
-    """A shell ends a loop only if the command died of the signal."""
-    number: int = getattr(signal, name, 13)  # Windows has no SIGPIPE.
-    if sys.platform != "win32":
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-    return 128 + number
 
 
 def _count(text: str) -> int:

@@ -11,7 +11,7 @@ from ..utilities.vendors.findings import ABSENT, FAULT, NOTE, OK, Finding
 
 def check_ledger(matters: bool) -> Finding:
     if not PLATFORM_HAS_LOCKS:
-        return Finding("ledger", ABSENT, "Leases and reservations need Linux.")
+        return Finding("ledger", ABSENT, "Leases and reservations need Linux or Windows.")
     ledger = Ledger()
     try:
         ledger.post(Record(LEASE)).withdraw()

@@ -25,7 +25,7 @@ def _try(name: str, ordinals: Sequence[int] | None) -> tuple[str, str]:
     if reason := accelerator.unavailable_reason():
         return FAULT if is_broken(reason) else ABSENT, reason
     try:
-        pattern = torch.arange(256, dtype=torch.float32)
+        pattern = torch.arange(255, dtype=torch.float32)  # Under Wine, DirectML cannot add 256.
     except Exception as error:
         return FAULT, f"torch cannot be imported ({type(error).__name__}: {error}). Reinstall it."
     proven = []

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..utilities.exceptions import HostError
 from ..utilities.search.state import warn_once
+from ..utilities.system.host import CANNOT_START_REMEDY
 from ..utilities.system.tasks import Interrupted, Spawner, TaskProcess
 from .demand import Demand
 from .parcels import Call, Outcome
@@ -245,7 +246,7 @@ def _fail(futures: list[Future[Any]], error: BaseException | None) -> None:
 
 
 def _cannot_start(error: Exception) -> HostError:
-    return HostError(f"A task cannot start: {error}. Check ulimit -n and -u, and the free memory.")
+    return HostError(f"A task cannot start: {error}. {CANNOT_START_REMEDY}")
 
 
 def _settle(future: Future[Any], outcome: Outcome | BaseException) -> None:

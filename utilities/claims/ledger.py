@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 from ..exceptions import HostError
 from ..system import locks
-from ..system.folders import DEFAULT_FOLDER
-from ..system.host import kernel_id
+from ..system.folders import DEFAULT_FOLDER, SHARED_RIGHTS
+from ..system.host import OPEN_FILES_REMEDY, kernel_id
 from ..system.locks import FlagFile
 from ..system.processes import user_name
 from .entry import ALIVE, GRANTED, STUCK, Entry, new_token, unrecorded
@@ -49,7 +49,7 @@ class Ledger:
     def post(self, record: Record) -> Entry:
         """Publish a record. Nobody sees it before it is whole, readable and alive."""
         if not locks.CAN_LOCK:
-            raise LedgerError("Claims on GPUs need Linux's file locks, which this Python cannot take.")
+            raise LedgerError("Claims on GPUs need Linux or Windows, and a Python that can lock files.")
         record = record._replace(token=new_token(), kernel=kernel_id())
         try:
             return Entry(record, FlagFile.publish(self._path(record.token), encode(record), ALIVE))
@@ -79,8 +79,7 @@ class Ledger:
     def delete(self, tokens: Iterable[str]) -> None:
         """Delete dead records, and the drafts that killed writers left long ago."""
         for token in tokens:
-            with contextlib.suppress(OSError):
-                os.unlink(self._path(token))
+            locks.delete(self._path(token))
         for name in self._names():
             path = os.path.join(self.directory, name)
             with contextlib.suppress(OSError):
@@ -137,11 +136,11 @@ class Ledger:
 
     def _unusable(self, error: OSError) -> LedgerError:
         move = "have everyone on this machine set ANYDEVICE_DIR to"
-        cause, remedy = error.strerror, f"Make it a directory with mode 1777, or {move} another"
+        cause, remedy = error.strerror, f"Make it a directory with {SHARED_RIGHTS}, or {move} another"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             remedy = f"Free some space there, or {move} another directory"
         elif error.errno in (errno.EMFILE, errno.ENFILE):
-            remedy = "Raise the limit on open files (ulimit -n)"
+            remedy = OPEN_FILES_REMEDY
         elif error.errno in locks.NO_LOCKS_ERRORS:
             cause = f"its file system has no working locks ({cause})"
             remedy = f"Mount it with locks, or {move} a directory on a local disk"

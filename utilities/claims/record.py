@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..system.flag_files import User
 from ..system.processes import printable
 
 VERSION = 1
@@ -43,7 +44,7 @@ class Record(NamedTuple):
 
     # These are not stored. They come from the file's name, status and locks.
     token: str = ""
-    uid: int | None = None
+    uid: User | None = None
     user: str = "this user"
     touched: float = 0.0
     alive: bool = True

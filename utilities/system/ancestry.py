@@ -6,28 +6,20 @@ import os
 from collections.abc import Iterator
 
 from .host import read_text
-from .processes import lineage, status_of
+from .processes import environment_of, lineage, status_of
 
 
 def ancestral_environments() -> Iterator[tuple[int, dict[str, str]]]:
     """Yield this process, then its parent, and so on, each with its environment."""
     for status in lineage(os.getpid()):
-        yield status.pid, _first_environment(status.pid)
+        yield status.pid, environment_of(status.pid) or {}
 
 
 def sibling_environments(pid: int) -> list[dict[str, str]]:
-    """Return the environments of a process and of the others that its parent's first thread started."""
+    """Return the environments of a process and of the others that its parent's first thread started.
+
+    Only Slurm's tasks ask, so off Linux there are none.
+    """
     status = status_of(pid)
     listed = read_text(f"/proc/{status.parent}/task/{status.parent}/children") if status else ""
-    return [_first_environment(int(sibling)) for sibling in listed.split()]
-
-
-def arguments_of(pid: int) -> list[str]:
-    """Return a process's command line, which is empty if it has ended."""
-    return read_text(f"/proc/{pid}/cmdline").split("\0")[:-1]
-
-
-def _first_environment(pid: int) -> dict[str, str]:
-    """Another user's process gives an empty one."""
-    entries = (entry.partition("=") for entry in read_text(f"/proc/{pid}/environ").split("\0"))
-    return {name: value for name, _, value in entries}
+    return [environment_of(int(sibling)) or {} for sibling in listed.split()]

@@ -27,6 +27,7 @@ from typing import IO, Any
 from ..exceptions import HostError
 from ..units import parse_seconds
 from .forks import after_fork, no_fork, opening_descriptors
+from .host import CANNOT_START_REMEDY, interpreter
 
 Message = dict[str, Any]
 
@@ -123,9 +124,10 @@ class Child:
             self.inbox.put((self, {"ended": True, "error": f"its process ended with status {status}"}))
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, _MAIN, self.worker]
+        python, variables = interpreter()
+        command = [python, _MAIN, self.worker]
         if self._bare and (spec := find_spec(self.worker)) and spec.origin:
-            command = [sys.executable, "-I", "-S", _MAIN, spec.origin]
+            command = [python, "-I", "-S", _MAIN, spec.origin]
         if hasattr(signal, "pthread_sigmask"):
             # The worker inherits this. Schedulers and terminals signal a whole process group, and a probe
             # that died of a signal which the caller handles would make a healthy device look broken.
@@ -138,7 +140,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=self._environment,
+                env=self._environment | variables,
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
             _running.add(process)
@@ -158,10 +160,7 @@ class Child:
 
 
 def _cannot_start(cause: object) -> HostError:
-    return HostError(
-        f"The child process that asks the driver cannot start: {cause}. "
-        "Check the limits on open files, processes and memory (ulimit -n, -u and -v)."
-    )
+    return HostError(f"The child process that asks the driver cannot start: {cause}. {CANNOT_START_REMEDY}")
 
 
 def _write(pipe: IO[bytes], value: Any) -> None:

@@ -12,6 +12,13 @@ from typing import NamedTuple
 
 IS_WINDOWS = sys.platform == "win32"
 
+if IS_WINDOWS:
+    OPEN_FILES_REMEDY = "Close some of this program's files"
+    CANNOT_START_REMEDY = "Check the free memory, and whether security software blocks Python."
+else:
+    OPEN_FILES_REMEDY = "Raise the limit on open files (ulimit -n)"
+    CANNOT_START_REMEDY = "Check the limits on open files, processes and memory (ulimit -n, -u and -v)."
+
 
 class HostMemory(NamedTuple):
     total: int | None
@@ -41,8 +48,11 @@ def host_memory() -> HostMemory:
     kib = dict(re.findall(r"^(MemTotal|MemAvailable):\s*(\d+)", read_text("/proc/meminfo"), re.MULTILINE))
     if len(kib) == 2:
         return HostMemory(int(kib["MemTotal"]) * 1024, int(kib["MemAvailable"]) * 1024)
-    if sys.platform == "win32":
-        return HostMemory(None, None)
+    if sys.platform != "linux":
+        import psutil
+
+        memory = psutil.virtual_memory()
+        return HostMemory(memory.total, memory.available)
     return HostMemory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), None)
 
 
@@ -59,7 +69,22 @@ def has_library(name: str) -> bool:
     return is_in_path or name in read_text("/etc/ld.so.cache")
 
 
+def interpreter() -> tuple[str, dict[str, str]]:
+    """Return the program that starts this Python in one process, and the variables that it needs.
+
+    On Windows, a virtual environment's python.exe starts a second process, whose pid we would not know.
+    """
+    base = getattr(sys, "_base_executable", sys.executable)
+    if IS_WINDOWS and base != sys.executable:
+        return base, {"__PYVENV_LAUNCHER__": sys.executable}  # As multiprocessing does.
+    return sys.executable, {}
+
+
 def boot_time() -> float:
+    if sys.platform != "linux":
+        import psutil
+
+        return float(psutil.boot_time())
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 

@@ -1,15 +1,21 @@
-"""Other processes on this machine, as far as /proc shows them."""
+"""Other processes on this machine, as far as the system shows them."""
 
 from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .host import boot_time, read_text
+from .flag_files import User
+
+if sys.platform == "linux":
+    from .unix import processes as table
+else:
+    from . import psutil_table as table
+if sys.platform == "win32":
+    from .windows import users
 
 CLAIMS_VARIABLE = "ANYDEVICE_CLAIMS"
 CLOCK_SLACK = 1.0  # Seconds by which a start time, worked out from clock ticks, may be early.
@@ -22,7 +28,7 @@ _HOUSEKEEPERS = ("resource_tracker", _FORK_SERVER, "torch_shm_manager", "system.
 class ProcessStatus(NamedTuple):
     pid: int
     parent: int
-    started: int  # In clock ticks since boot. With the pid, it names a process for good.
+    started: float  # In the system's own unit. With the pid, it names a process for good.
 
 
 def printable(text: str) -> str:
@@ -36,34 +42,49 @@ def own_program() -> str:
 
 
 def program_of(pid: int) -> str | None:
-    return printable(read_text(f"/proc/{pid}/comm").removesuffix("\n")) or None
+    return printable(table.name_of(pid)) or None
 
 
-def own_user() -> int | None:
-    return None if sys.platform == "win32" else os.geteuid()
+def arguments_of(pid: int) -> list[str]:
+    """Return a process's command line, which is empty if it has ended."""
+    return table.arguments_of(pid)
+
+
+def environment_of(pid: int) -> dict[str, str] | None:
+    """Return the variables that a process was started with, or None if they are another user's secret."""
+    return table.environment_of(pid)
+
+
+def own_user() -> User:
+    if sys.platform == "win32":
+        return users.own_user()
+    return os.geteuid()
 
 
 def is_housekeeper(child: ProcessStatus) -> bool:
     """Say whether a child is one that a library starts for itself, and not the user's work."""
-    command = read_text(f"/proc/{child.pid}/cmdline")  # A fork server's children have the same as it has.
+    command = _command_of(child.pid)  # A fork server's children have the same as it has.
     return child.parent == os.getpid() and any(name in command for name in _HOUSEKEEPERS)
 
 
-def owner_of(pid: int) -> int | None:
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except OSError:
-        return None
+def _command_of(pid: int) -> str:
+    return " ".join(arguments_of(pid))
+
+
+def owner_of(pid: int) -> User | None:
+    return table.owner_of(pid)
 
 
 @functools.cache
-def user_name(uid: int | None) -> str:
-    if uid is None or sys.platform == "win32":
+def user_name(uid: User | None) -> str:
+    if uid is None:
         return "this user"
+    if sys.platform == "win32":
+        return printable(users.name_of(str(uid)))
     import pwd
 
     try:
-        return printable(pwd.getpwuid(uid).pw_name)
+        return printable(pwd.getpwuid(int(uid)).pw_name)
     except KeyError:
         return f"uid {uid}"
 
@@ -72,21 +93,10 @@ def sees_processes() -> bool:
     return status_of(os.getpid()) is not None
 
 
-def _all_pids() -> list[int]:
-    return _numbered_in("/proc")
-
-
-def _numbered_in(folder: str) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
-    except (FileNotFoundError, ProcessLookupError):  # The process has ended, or this system has no /proc.
-        return []
-
-
 def status_of(pid: int) -> ProcessStatus | None:
     """Return None for a process that has ended, even if nobody has waited for it."""
-    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-    return ProcessStatus(pid, int(fields[1]), int(fields[19])) if fields and fields[0] != "Z" else None
+    facts = table.parent_and_start(pid)
+    return ProcessStatus(pid, *facts) if facts else None
 
 
 def lineage(pid: int) -> Iterator[ProcessStatus]:
@@ -99,35 +109,26 @@ def lineage(pid: int) -> Iterator[ProcessStatus]:
 
 
 def start_time(status: ProcessStatus) -> float:
-    return boot_time() + status.started / os.sysconf("SC_CLK_TCK")
+    return table.as_time(status.started)
 
 
 def own_children() -> set[ProcessStatus]:
     """Return the children, and what multiprocessing's fork server has started in this process's name."""
     children = _children_of(os.getpid())
-    servers = [child.pid for child in children if _FORK_SERVER in read_text(f"/proc/{child.pid}/cmdline")]
+    servers = [child.pid for child in children if _FORK_SERVER in _command_of(child.pid)]
     return children.union(*map(_children_of, servers))
 
 
 def _children_of(pid: int) -> set[ProcessStatus]:
-    if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-        lists = (read_text(f"/proc/{pid}/task/{task}/children") for task in _numbered_in(f"/proc/{pid}/task"))
-        candidates = [int(child) for listed in lists for child in listed.split()]
-    else:
-        candidates = _all_pids()
-    return {status for status in map(status_of, candidates) if status and status.parent == pid}
+    statuses = map(status_of, table.possible_children(pid))
+    return {status for status in statuses if status and status.parent == pid}
 
 
 def tokens_of(pid: int) -> set[str] | None:
     """Return the claims that a process was started under, or None if it is another user's secret."""
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            found = re.search(rf"(?:^|\0){CLAIMS_VARIABLE}=([^\0]*)", file.read().decode("latin-1"))
-    except PermissionError:
+    if (environment := environment_of(pid)) is None:
         return None
-    except OSError:
-        return set()
-    return set(found[1].split(",")) if found else set()
+    return set(filter(None, environment.get(CLAIMS_VARIABLE, "").split(",")))
 
 
 def tokens_since(moment: float) -> dict[int, set[str]]:
@@ -135,7 +136,4 @@ def tokens_since(moment: float) -> dict[int, set[str]]:
 
     Older ones are not read: reading the environment of one that is stuck in a driver can block.
     """
-    own = filter(None, (status_of(pid) for pid in _all_pids() if owner_of(pid) == os.geteuid()))
-    return {
-        each.pid: tokens_of(each.pid) or set() for each in own if start_time(each) >= moment - CLOCK_SLACK
-    }
+    return {pid: tokens_of(pid) or set() for pid in table.own_pids_since(moment - CLOCK_SLACK)}

@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 
-from .host import read_text
-from .processes import printable, program_of, status_of
+from .processes import arguments_of, printable, program_of, status_of
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 _SHELLS = ("sh", "bash", "dash", "zsh")
@@ -38,7 +37,7 @@ def script_in(command: Sequence[str]) -> str | None:
 
 def script_of(pid: int) -> str | None:
     """Return the script that a live process runs, or else its program."""
-    command = read_text(f"/proc/{pid}/cmdline").split("\0")
+    command = arguments_of(pid) or [""]
     if "--multiprocessing-fork" in command and (status := status_of(pid)):
         return script_of(status.parent)  # A spawned worker's own command line names no script.
     return printable(script_in(command) or "") or program_of(pid)

@@ -53,6 +53,9 @@ def main() -> None:
     if sys.platform == "win32":
         import msvcrt
 
+        from .windows.jobs import bind_descendants
+
+        bind_descendants()
         descriptors = [msvcrt.open_osfhandle(handle, os.O_BINARY) for handle in descriptors]
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # One traceback, the caller's, is enough.

@@ -17,6 +17,7 @@ from typing import Any
 from . import channels
 from .channels import Channel
 from .forks import opening_descriptors
+from .host import interpreter
 
 # Windows has no fork, and macOS's system libraries do not survive one.
 CAN_FORK = sys.platform == "linux"
@@ -100,11 +101,12 @@ class Spawner:
         else:
             options = {"pass_fds": descriptors}
         arguments = [role, self._module, ",".join(map(str, descriptors)), *self._path]
+        python, variables = interpreter()
         with opening_descriptors():
             return subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *arguments],
+                [python, "-c", _BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,
-                env=self._environment,
+                env={**self._environment, **variables},
                 **options,
             )
 

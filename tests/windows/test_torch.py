@@ -1,0 +1,80 @@
+"""Windows torch and the real torch-directml. Sizes are odd and dtypes float32, which Wine's shaders need."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import anydevice
+from anydevice.accelerators import testing
+
+CUDA_SCRIPT = """import torch
+model = torch.nn.Linear(3, 5).cuda()
+torch.save(model.state_dict(), "model.pt")
+loaded = torch.load("model.pt", map_location="cuda", weights_only=True)
+assert loaded["weight"].is_cuda and loaded["weight"].cpu().equal(model.weight.cpu())
+assert torch.cuda.memory_allocated() >= 0
+model(torch.ones(7, 3, device="cuda")).sum().backward()
+print(model.bias.grad.cpu().tolist())
+raise SystemExit(7)"""
+
+
+def train(model, inputs):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
+    for _ in range(5):
+        optimizer.zero_grad()
+        outputs = model(inputs)
+        (outputs * outputs).sum().backward()
+        optimizer.step()
+
+
+def test_tied_weights_train_as_on_the_cpu_and_are_saved(tmp_path):
+    """load_on_linux.py reads the file that this leaves."""
+    torch.manual_seed(0)
+    on_cpu, inputs = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), torch.randn(5, 3)
+    on_cpu[2].weight = on_cpu[0].weight
+    untrained = on_cpu[0].weight.detach().clone()
+    acc = anydevice.get_accelerator("directml")
+    device = acc.select_device()
+    model = acc.to(copy.deepcopy(on_cpu))
+    assert model[0].weight is model[2].weight and model[0].weight.device == device
+    train(model, acc.to(inputs))
+    train(on_cpu, inputs)
+    torch.testing.assert_close(model[0].weight.cpu(), on_cpu[0].weight)
+    assert not torch.allclose(on_cpu[0].weight, untrained)
+    checkpoint = {"directml": model.state_dict(), "cpu": on_cpu.state_dict()}
+    acc.save(checkpoint, os.environ.get("WINDOWS_CHECKPOINT", tmp_path / "tied.pt"))
+
+
+def test_bfloat16_does_not_abort_the_process():
+    with pytest.warns(UserWarning, match="bfloat16"):
+        moved = anydevice.get_accelerator("directml").to(torch.ones(3, dtype=torch.bfloat16))
+    assert moved.dtype == torch.float32 and moved.cpu().tolist() == [1, 1, 1]
+
+
+def test_a_cuda_script_runs_under_the_redirect(tmp_path):
+    (tmp_path / "script.py").write_text(CUDA_SCRIPT)
+    command = [sys.executable, "-m", "anydevice", "redirect", "--to", "directml", "script.py"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.stdout, result.returncode) == (f"{[7.0] * 5}\n", 7), result.stderr
+
+
+def test_the_doctor_finishes_and_blames_nothing_that_works():
+    result = subprocess.run(["anydevice", "doctor", "--json"], capture_output=True, text=True)
+    print(result.stdout, result.stderr)
+    statuses = {each["check"]: each["status"] for each in json.loads(result.stdout)["findings"]}
+    assert [statuses[check] for check in ("cpu", "directml", "ledger")] == ["ok"] * 3
+    assert result.returncode == 0
+
+
+class TestCPU(testing.AcceleratorContract):
+    name = "cpu"
+
+
+class TestDirectML(testing.AcceleratorContract):
+    name = "directml"

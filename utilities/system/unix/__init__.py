@@ -1,0 +1,1 @@
+"""The Linux side of `locks`, `jobs` and `processes`. macOS uses only `jobs`."""
