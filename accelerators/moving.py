@@ -7,12 +7,12 @@ an earlier optimizer with the old ones, and breaks lazy modules.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 from torch import nn
 
 from . import torch_internals
+from .once import warn_once
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -47,13 +47,27 @@ class _InPlace:
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         moved = self._convert(tensor)
-        if moved is not tensor and _is_plain_parameter(tensor) and id(tensor) not in self._scripted:
+        if moved is not tensor and _is_plain_parameter(tensor):
             with torch_internals.ignoring_tensor_subclasses():
-                if _torch_would_replace(tensor, moved):
-                    gradient = None if tensor.grad is None else self._convert(tensor.grad)
-                    with suppress(RuntimeError):  # It cannot be swapped, so torch will replace it.
-                        torch_internals.replace_contents(tensor, moved, gradient)
+                is_lost = _torch_would_replace(tensor, moved) and not self._swap(tensor, moved)
+                if is_lost and tensor.requires_grad:
+                    warn_once(
+                        f"TorchScript or C++ code holds some parameters, so moving them to {moved.device} "
+                        "makes new ones. Tie weights and build the optimizer after the move."
+                    )
         return moved
+
+    def _swap(self, parameter: torch.Tensor, moved: torch.Tensor) -> bool:
+        """Give a parameter its new contents, and say whether that was possible."""
+        if id(parameter) in self._scripted:
+            return False
+        gradient = None if parameter.grad is None else self._convert(parameter.grad)
+        torch.clear_autocast_cache()  # Inside `autocast`, it holds each weight that was cast.
+        try:
+            torch_internals.replace_contents(parameter, moved, gradient)
+        except RuntimeError:
+            return False
+        return True
 
 
 def _is_plain_parameter(tensor: torch.Tensor) -> bool:

@@ -48,7 +48,8 @@ def _contents(item: Any) -> dict[Any, Any]:
         return dict(item.items())
     if is_dataclass_instance(item):
         names = (field.name for field in dataclasses.fields(item))
-        return {name: getattr(item, name) for name in names if hasattr(item, name)}
+        fields = {name: getattr(item, name) for name in names if hasattr(item, name)}
+        return fields | getattr(item, "__dict__", {})  # `__post_init__` may have added to them.
     return dict(enumerate(item)) if isinstance(item, list | tuple | deque | UserList) else {}
 
 
@@ -57,10 +58,23 @@ def _refilled(item: Any, contents: dict[Any, Any]) -> Any:
         return type(item)(contents.values())
     if isinstance(item, Mapping) and not isinstance(item, MutableMapping):
         return type(item)(contents)  # type: ignore[call-arg]
-    result = copy.copy(item)
+    result = _shallow_copy(item)
     for key, child in contents.items():
         if is_dataclass_instance(item) and not isinstance(item, Mapping):
             object.__setattr__(result, key, child)  # It may be frozen.
         else:
             result[key] = child
+    return result
+
+
+def _shallow_copy(item: Any) -> Any:
+    """Return a copy whose entries can be replaced, which `copy.copy` is not for two kinds of mapping."""
+    result, attributes = copy.copy(item), getattr(item, "__dict__", {})
+    if attributes is item:  # The recipe for `batch.x`. The copy's attributes would keep the old tensors.
+        result.__dict__ = result
+    elif isinstance(item, Mapping) and not isinstance(item, dict):
+        # One that wraps a dict would write through to the original.
+        for name, inner in attributes.items():
+            if isinstance(inner, dict):
+                vars(result)[name] = copy.copy(inner)
     return result

@@ -57,6 +57,23 @@ def check_lazy_scripted_and_self_aware_modules_move(accelerator):
     assert model(torch.ones(1, 5).to(device)).device == model.device == device
 
 
+def check_a_move_inside_autocast_keeps_the_parameters_too(accelerator):
+    model = tied_model()
+    weight = model[0].weight
+    with torch.autocast("cpu"):
+        model(torch.randn(5, 3))
+        accelerator.to(model)
+    assert model[0].weight is model[2].weight is weight and weight.device == accelerator.device()
+
+
+def check_parameters_that_cannot_be_kept_are_not_replaced_in_silence(accelerator):
+    model = torch.jit.script(tied_model()) if hasattr(torch.jit, "script") else tied_model()
+    held = [torch._C._WeakTensorRef(parameter) for parameter in model.parameters()]
+    with pytest.warns(UserWarning, match="makes new ones.*build the optimizer after the move"):
+        accelerator.to(model)
+    assert held and {parameter.device for parameter in model.parameters()} == {accelerator.device()}
+
+
 def stepped(model, **options):
     optimizer = torch.optim.AdamW(model.parameters(), **options)
     model(torch.randn(5, 3).to(model[0].weight)).square().sum().backward()
@@ -69,6 +86,40 @@ class Frozen:
     value: object
 
 
+@dataclasses.dataclass
+class Masked:
+    value: torch.Tensor
+
+    def __post_init__(self):
+        self.mask = self.value > 0
+
+
+class AttributeDict(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
+class Wrapping(collections.abc.MutableMapping):
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __setitem__(self, key, value):
+        self.entries[key] = value
+
+    def __delitem__(self, key):
+        del self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
 Pair = collections.namedtuple("Pair", "value other")
 
 
@@ -76,6 +127,9 @@ def check_every_container_keeps_its_kind_and_the_original_is_untouched(accelerat
     x, device = torch.ones(3), accelerator.device()
     for container, take in (
         (Frozen([x]), lambda each: each.value[0]),
+        (Masked(x), lambda each: each.mask),
+        (AttributeDict(a=x), lambda each: each.a),
+        (Wrapping(a=x), lambda each: each["a"]),
         (Pair(x, range(3)), lambda each: each.value),
         (collections.UserDict(a=x), lambda each: each["a"]),
         (collections.defaultdict(list, a=x), lambda each: each["a"]),
