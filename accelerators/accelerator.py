@@ -93,7 +93,9 @@ class Accelerator(ABC):
 
     @classmethod
     def is_available(cls) -> bool:
-        return cls.unavailable_reason() is None
+        if overrides(cls, "unavailable_reason"):
+            return cls.unavailable_reason() is None
+        return cls.auto_device_count() > 0
 
     @classmethod
     def parse_devices(cls, devices: Any) -> Any:

@@ -91,6 +91,20 @@ def check_the_minimal_recipe_draws_random_numbers():
     assert draws[0].tolist() == draws[1].tolist()
 
 
+def check_a_backend_may_narrow_the_inherited_is_available():
+    class Licensed(Accelerator):
+        device_type = "privateuseone"
+        auto_device_count = staticmethod(lambda: 1)
+
+        @classmethod
+        def is_available(cls):
+            return super().is_available() and Path("licence").exists()
+
+    assert "finds no device" in Licensed.unavailable_reason()
+    Path("licence").touch()
+    assert Licensed.unavailable_reason() is None
+
+
 def check_a_subclass_written_for_lightning_works_by_name():
     class Lit(Accelerator):
         def __init__(self, level):
