@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.progress import track
 
 import anydevice
+from anydevice.utilities.launchers import current_rank
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # Nothing here needs it.
@@ -111,7 +112,8 @@ def main() -> None:
     torch.set_float32_matmul_precision("high")
     try:
         acc = anydevice.get_accelerator(options.accelerator)
-        if options.devices != 1:
+        is_one_of_many = (rank := current_rank()) and rank.world_size != 1
+        if options.devices != 1 and not is_one_of_many and ":" not in options.accelerator:
             count = len(acc.find_usable_devices(options.devices, hold=0))
             sys.exit(start_ranks(count) if count else "There is no device to train on. See `anydevice list`.")
         acc.select_device()

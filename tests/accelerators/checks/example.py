@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import os
 import runpy
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -49,3 +51,13 @@ def check_mixed_precision_resumes_a_run_that_needed_no_scaler():
     train("cpu", 2, "run.pt")
     assert score(train("directml", 4, "run.pt")) == pytest.approx(score(train("cpu", 4, "cpu.pt")), abs=0.05)
     assert torch.load("run.pt", weights_only=True)["scaler"]["scale"] > 1
+
+
+def check_devices_starts_no_ranks_under_a_launcher_or_for_one_named_device():
+    with mock.patch("subprocess.call", return_value=0) as start:
+        assert "rank 0: directml" in train("directml:1", 0, "run.pt", "--devices=2")
+        for launcher in (("LOCAL_RANK", "WORLD_SIZE"), ("MPI_LOCALRANKID", "PMI_SIZE")):
+            variables = dict(zip(launcher, "02", strict=True))
+            with mock.patch.dict(os.environ, variables), pytest.raises(RuntimeError, match="train together"):
+                train("directml", 0, "run.pt", "--devices=2")
+    start.assert_not_called()
