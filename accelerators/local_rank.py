@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 
 from ..utilities.exceptions import warn
 from ..utilities.launchers import current_rank
-from ..utilities.launchers.searching import searching_rank
+from ..utilities.launchers.searching import including_mpi, searching_rank
 from ..utilities.launchers.seats import Seat, seat_of
 from ..utilities.units import plural
+from .once import warn_once
 
 
 def local_index(backend: str, visible: int, environ: Mapping[str, str] = os.environ) -> int | None:
@@ -30,10 +31,23 @@ def searched_index(
         return None
     if seat.peers is None or seat.may_share or (seat.peers == visible and not must_search):
         return seat.position
-    if searching_rank() or seat.peers == 1:
-        return find(seat.peers)[seat.position]
-    # MPI's ranks are rivals in a search, and only on CUDA does a lease keep rivals apart.
-    return find(1)[0] if backend == "cuda" else seat.position
+    if seat.peers == 1:
+        return find(1)[0]
+    # As rivals, MPI's ranks could get one device: under allow_busy, with hold=0, or where leases do not bind.
+    with including_mpi():
+        return find(seat.peers)[seat.position] if searching_rank() else seat.position
+
+
+def warn_if_shared(backend: str, visible: int, index: int) -> None:
+    """Warn if the index that a rank was given may be the other ranks' too."""
+    rank = current_rank()
+    seat = rank and seat_of(rank, visible)
+    # get_accelerator(f"cuda:{local_rank}") is right. If all give one index, all but one of them warn.
+    if seat and seat.peers != 1 and (seat.peers or seat.position) and index != seat.position:
+        warn_once(
+            f"Local rank {seat.position} was told to use {backend}:{index}. If all on this node were, they "
+            "share that device. Leave the index out, and each gets its own."
+        )
 
 
 def _checked_seat(backend: str, visible: int, environ: Mapping[str, str]) -> Seat | None:

@@ -6,12 +6,9 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from ..utilities.launchers import current_rank
-from ..utilities.launchers.seats import seat_of
 from .finding import keeping_own
 from .lazy_torch import torch
-from .local_rank import searched_index
-from .once import warn_once
+from .local_rank import searched_index, warn_if_shared
 from .options import SearchOptions, check_options
 
 if TYPE_CHECKING:
@@ -38,7 +35,7 @@ def _choose(accelerator: Accelerator, options: SearchOptions) -> int:
     if accelerator.device_type == "cpu":  # Any number of ranks may share it.
         return find(1)[0]
     if accelerator._given_index is not None:
-        _warn_if_shared(accelerator, accelerator._given_index)
+        warn_if_shared(accelerator.name(), accelerator.auto_device_count(), accelerator._given_index)
         return accelerator._given_index
     # A rank keeps its device, since the others may not be there to search with it again.
     key = os.getpid(), accelerator.name()
@@ -49,18 +46,6 @@ def _choose(accelerator: Accelerator, options: SearchOptions) -> int:
             return find(1)[0]
         _rank_indices[key] = index
     return _rank_indices[key]
-
-
-def _warn_if_shared(accelerator: Accelerator, index: int) -> None:
-    rank = current_rank()
-    seat = rank and seat_of(rank, accelerator.auto_device_count(), os.environ)
-    # get_accelerator(f"cuda:{local_rank}") is right. If all give one index, all but one of them warn.
-    if seat and seat.peers != 1 and (seat.peers or seat.position) and index != seat.position:
-        name = accelerator.name()
-        warn_once(
-            f"Local rank {seat.position} was told to use {name}:{index}. If all on this node were, they "
-            f"share that device. With get_accelerator({name!r}), each gets its own."
-        )
 
 
 def _make_default(accelerator: Accelerator, device: torch.device) -> None:

@@ -81,14 +81,17 @@ def _to_cpu(value: Any) -> Any:
 
 
 class _Placement(Derived):
-    """Moves the model before Lightning does, whose `Module.to` would replace the parameters."""
+    """Moves the model before Lightning does, whose `Module.to` would replace the parameters.
+
+    From another DirectML adapter, it would also fill them with zeros.
+    """
 
     def model_to_device(self) -> None:  # Trainer
-        move_module(self.lightning_module, self.root_device)
+        self.accelerator.backend.to(self.lightning_module, self.root_device)
         super().model_to_device()
 
     def module_to_device(self, module: torch.nn.Module) -> None:  # Fabric
-        move_module(module, self.root_device)
+        self.accelerator.backend.to(module, self.root_device)
 
     def setup_optimizer(self, optimizer: torch.optim.Optimizer) -> Any:  # Fabric
         if optimizer.state:  # As Adagrad has from the start. Loading puts it where each parameter now is.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from ...utilities.device_parser import parse_selection
 from ...utilities.exceptions import DevicesUnavailableError, warn
 from ...utilities.launchers import Launcher, Rank
-from ...utilities.launchers.searching import searching_rank
+from ...utilities.launchers.searching import searching_rank, slurm_tasks_seeing
 from ...utilities.launchers.seats import seat_of
 from ..accelerator import Accelerator
 from ..cpu import CPUAccelerator
-from ..local_rank import searched_index
+from ..local_rank import searched_index, warn_if_shared
 from .strategies import can_distribute
 
 
@@ -30,6 +30,8 @@ def place_alone(backend: Accelerator, devices: Any, rank: Rank | None) -> Placem
         return Placement(backend.parse_devices(selection))
     if isinstance(selection, list):
         return Placement(list(backend.parse_devices(selection)))
+    if selection == 1 and (own := _own_of_slurm_task(backend)) is not None:
+        return Placement([own])
     if selection != -1:
         return Placement(backend.find_usable_devices(selection))
     wants_all = not (isinstance(devices, str) and devices.strip().lower() == "auto")
@@ -53,9 +55,14 @@ def place_in_world(backend: Accelerator, devices: Any, rank: Rank) -> Placement:
         )
     if isinstance(backend, CPUAccelerator):
         return Placement(ranks)
-    if isinstance(selection, list):
-        return Placement(list(backend.parse_devices(selection)), None if len(selection) == ranks else ranks)
     visible = backend.auto_device_count()
+    if isinstance(selection, list):
+        indices = list(backend.parse_devices(selection))
+        if len(indices) == ranks:
+            return Placement(indices)
+        if not backend._selected:  # Ranks that searched together may be on any devices.
+            warn_if_shared(backend.name(), visible, indices[0])
+        return Placement(indices, ranks)
     seat = seat_of(rank, visible)
     if ranks == 1 or (searching_rank() and seat and seat.peers == ranks and not seat.may_share):
         return Placement(backend.find_usable_devices(ranks))
@@ -79,6 +86,15 @@ def trains_alone(backend: Accelerator, devices: Any, strategy: Any, rank: Rank) 
     return strategy == "single_device" or not (
         isinstance(strategy, str) or hasattr(strategy, "parallel_devices")
     )
+
+
+def _own_of_slurm_task(backend: Accelerator) -> int | None:
+    """Tasks get one answer from a search, so those that train apart would all be on one device."""
+    visible = backend.auto_device_count()
+    tasks = slurm_tasks_seeing(visible)
+    if tasks is None or not 1 < tasks <= visible:
+        return None
+    return searched_index(backend.name(), visible, backend.find_usable_devices)
 
 
 def _lease_all_usable(backend: Accelerator) -> list[int]:

@@ -80,8 +80,8 @@ def test_a_binding_that_may_put_two_tasks_on_a_gpu_warns(binding):
         ("LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", "cuda", [2], 3),
         ("LOCAL_RANK=1 LOCAL_WORLD_SIZE=4", "cuda", [], 1),
         ("LOCAL_RANK=1", "cuda", [], 1),
-        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", "cuda", [1], 2),
-        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", "xpu", [], 1),
+        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", "cuda", [2], 3),
+        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", "xpu", [2], 3),
         ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 LOCAL_RANK=1", "cuda", [2], 3),
     ],
 )

@@ -99,3 +99,19 @@ from anydevice.accelerators.local_rank import searched_index
 report(searched_index("cuda", num_cuda_devices(), find_usable_cuda_devices), wait_for=2)
 """
     assert sorted(cluster({"gpus": [busy, {}, busy, {}]}).reports(f"{launcher} $RANK_SCRIPT", code)) == [1, 3]
+
+
+@pytest.mark.parametrize("launcher", ["mpirun.openmpi", "mpiexec.mpich"])
+def test_mpi_ranks_that_accept_busy_gpus_do_not_take_each_others(cluster, launcher):
+    busy = [{"processes": [{"memory_mib": used, "type": "compute"}]} for used in (40_000, 50_000)]
+    code = """
+from anydevice.accelerators.local_rank import searched_index
+def seat(min_free):
+    find = lambda count: find_usable_cuda_devices(count, allow_busy=True, min_free=min_free)
+    return attempt(searched_index, "cuda", 3, find)
+report([seat("60G"), seat("20G")], wait_for=2)
+"""
+    line = f"{launcher} -n 2 bash -c '$RANK_SCRIPT; exit $?'"  # Each rank has a parent of its own.
+    refusals, seats = zip(*cluster({"gpus": [{}, *busy]}).reports(line, code), strict=True)
+    assert all(str(text).startswith("DevicesUnavailableError") for text in refusals)
+    assert sorted(seats) == [0, 1]

@@ -17,7 +17,12 @@ model(torch.tensor([rank + 1.0])).backward()
 report([rank, f"GPU-{gpu}", model.module.weight.grad.item()])
 torch.distributed.destroy_process_group()
 """
-TORCHRUN = "python -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --no-python"
+# As in docs/launchers.md. The lab's nodes are one host, so each is given claims of its own, and an address.
+TORCHRUN = (
+    "python -m torch.distributed.run --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d "
+    "--rdzv-endpoint 127.0.0.1:29501 --local-addr 127.0.0.1 --no-python"
+)
+RUN = "bash -c 'ANYDEVICE_DIR=$PWD/$SLURMD_NODENAME exec anydevice run -n 1 --timeout 5m -- \"$@\"' run"
 
 
 @pytest.mark.parametrize(
@@ -26,7 +31,7 @@ TORCHRUN = "python -m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 -
         # Each node numbers its GPUs from 0, and in the lab both have the same ones.
         ("srun -N2 --gpus-per-task 1 $RANK_SCRIPT", [0, 0]),
         ("batch -n2 --gpus 2 --wrap 'mpirun.openmpi $RANK_SCRIPT'", [0, 1]),
-        (f"srun -N2 --gpus-per-node 1 bash -c '{TORCHRUN} --node-rank $SLURM_NODEID $RANK_SCRIPT'", [0, 0]),
+        (f"srun -N2 --ntasks-per-node 1 --gpus-per-node 1 {RUN} {TORCHRUN} $RANK_SCRIPT", [0, 0]),
     ],
     ids=["srun on two nodes", "Open MPI in sbatch", "torchrun in srun"],
 )

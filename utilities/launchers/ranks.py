@@ -79,16 +79,28 @@ def is_sole_slurm_task(environ: Mapping[str, str] = os.environ) -> bool:
 
 def launch_name(rank: Rank, environ: Mapping[str, str]) -> str | None:
     """Return what is the same for all ranks of a Slurm step or an MPI job, and differs for the next."""
-    names = next((names for names in _MPI if names.local_rank in environ), None)
+    names = _mpi_variables(environ)
     if names and rank.launcher is not Launcher.SLURM:
         if names.job in environ:
             return environ[names.job]
         if rank.local_size == rank.world_size:  # MPICH names no job, but one process starts all ranks.
-            outside = (pid for pid, theirs in ancestral_environments() if not _agree(names, theirs, environ))
-            return next(map(str, outside), None)
+            return mpi_starter(environ)
     if "SLURM_STEP_ID" in environ:
         return f"{environ.get('SLURM_JOB_ID')}.{environ['SLURM_STEP_ID']}"
     return None
+
+
+def mpi_starter(environ: Mapping[str, str] = os.environ) -> str | None:
+    """Return the pid of the process that started this node's MPI ranks, perhaps through a script."""
+    names = _mpi_variables(environ)
+    outside = (
+        pid for pid, theirs in ancestral_environments() if names and not _agree(names, theirs, environ)
+    )
+    return next(map(str, outside), None)
+
+
+def _mpi_variables(environ: Mapping[str, str]) -> _Variables | None:
+    return next((names for names in _MPI if names.local_rank in environ), None)
 
 
 def number(environ: Mapping[str, str], name: str) -> int | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-from .ranks import Launcher, number, rank_if_valid
+from .ranks import Launcher, mpi_starter, number, rank_if_valid
 from .seats import seat_of
 
 # Releases must agree on these and their order, or the ranks of one job would not find each other.
@@ -28,6 +30,19 @@ _SLURM_GRANTS = (
 )
 
 
+_includes_mpi = ContextVar("includes_mpi", default=False)
+
+
+@contextmanager
+def including_mpi() -> Iterator[None]:
+    """Give MPI's ranks one answer too, in the searches inside."""
+    token = _includes_mpi.set(True)
+    try:
+        yield
+    finally:
+        _includes_mpi.reset(token)
+
+
 def searching_rank(environ: Mapping[str, str] = os.environ) -> str | None:
     """Return a name that ends in "/" and the local rank, or None for a process that searches alone."""
     rank = rank_if_valid(environ)
@@ -39,6 +54,8 @@ def searching_rank(environ: Mapping[str, str] = os.environ) -> str | None:
         return f"{environ.get('RANK', '')}/{environ['LOCAL_RANK']}"
     if rank.launcher is Launcher.SLURM and "SLURM_STEP_ID" in environ and (rank.world_size or 1) > 1:
         return f"slurm/{rank.local_rank}"
+    if rank.launcher is Launcher.MPI and _includes_mpi.get():
+        return f"mpi/{rank.local_rank}"
     return None
 
 
@@ -47,7 +64,9 @@ def job_facts() -> list[object]:
     facts: list[object] = [*map(os.environ.get, _JOB_VARIABLES)]
     # A new torchrun can have the same port as the orphans of a killed one, but not their log folder.
     facts.append(os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))))
-    if not ("MASTER_PORT" in os.environ or "SLURM_STEP_ID" in os.environ):
+    if _includes_mpi.get() and (rank := rank_if_valid()) and rank.launcher is Launcher.MPI:
+        facts.append(mpi_starter())
+    elif not ("MASTER_PORT" in os.environ or "SLURM_STEP_ID" in os.environ):
         facts.append(os.getppid())
     return facts
 

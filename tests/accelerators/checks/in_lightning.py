@@ -28,6 +28,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from anydevice.accelerators import Accelerator, get_accelerator
 from anydevice.accelerators.lightning import fabric_kwargs, trainer_kwargs
+from anydevice.accelerators.lightning.devices import place_in_world
+from anydevice.utilities.launchers import current_rank
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 FABRICS = {"lightning": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
@@ -380,6 +382,23 @@ def unified_tasks_train_alone_only_when_told_to():
     assert new_trainer("lightning", "cpu", strategy="single_device").world_size == 1
     joined = new_trainer("lightning", "cpu", 1, strategy="ddp")
     assert joined.distributed_sampler_kwargs == {"num_replicas": 2, "rank": 1}
+
+
+def unified_tasks_are_not_put_on_one_device_in_silence():
+    as_slurm_task(1, 2)
+    assert trainer_kwargs("directml", strategy="single_device")["devices"] == [1]
+    backend, rank = get_accelerator("directml"), current_rank()
+    with pytest.warns(UserWarning, match="Local rank 1 was told to use directml:0") as seen:
+        assert [place_in_world(backend, [index], rank) for index in (1, 0)] == [([1], 2), ([0], 2)]
+    assert len(seen) == 1
+
+
+def unified_a_model_from_another_adapter_arrives_whole():
+    model, expected = get_accelerator("directml:0").to(UnifiedModel()), UnifiedModel().layer.weight
+    new_trainer("lightning", "directml:1").validate(model, batches(), verbose=False)
+    assert torch.equal(model.layer.weight, expected)
+    new_fabric("lightning", "directml:1").setup(get_accelerator("directml:0").to(model))
+    assert model.layer.weight.device.index == 1 and torch.equal(model.layer.weight.cpu(), expected)
 
 
 def unified_a_forgotten_num_nodes_is_refused():
