@@ -55,10 +55,13 @@ RIGHT = {
     "busy-lab": any_of(2, 3, 5, 7),
     "container": any_of(2, 2, 3),
     "desktop": any_of(1, 0),
+    "dgx-station": any_of(3, 0, 2, 4),
     "exclusive": any_of(2, 1, 4, 5),
     "faulty": any_of(2, 0, 5, 7),
     "mixed": any_of(2, 0, 1),
     "pcie-pairs": (2, any_of(2, 4, 5)[1] + any_of(2, 6, 7)[1]),
+    "recorded-idle": any_of(10, *range(10)),
+    "recorded-load": any_of(5, 0, 1, 2, 6, 7),
     "single-busy": any_of(1, 0),
     "unified-memory": any_of(1, 0),
     "mig": (
