@@ -10,6 +10,7 @@ from ..policy.occupancy import Level, jobs_on, judge_use
 from ..system.processes import (
     CLOCK_SLACK,
     lineage,
+    own_user,
     owner_of,
     sees_processes,
     start_time,
@@ -48,7 +49,9 @@ def with_live_pid(claim: Record, devices: Sequence[Device]) -> Record:
     computing = [job.pid for device in devices if device.id in claim.gpus for job in jobs_on(device)]
     heirs = [pid for pid in computing if claim.token in (tokens_of(pid) or ()) or _is_owners(pid, claim)]
     heirs = heirs or [pid for pid, tokens in tokens_since(claim.created).items() if claim.token in tokens]
-    return claim._replace(pid=min(heirs, default=0))
+    # This user's own leftovers would have been found, so the writer is in a container, under that pid.
+    unknown = claim.pid if claim.uid == own_user() else 0
+    return claim._replace(pid=min(heirs, default=unknown))
 
 
 def flags_on(

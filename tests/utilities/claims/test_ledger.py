@@ -113,7 +113,7 @@ def test_junk_neither_hangs_a_caller_nor_costs_a_holder_its_gpu(machine, plant):
 def test_a_name_is_never_markup_or_an_escape(machine, plant):
     box = machine(TWO)
     plant(box, "a.json", {**VERSION_1, "program": "[red]x[/]\x1b[2J\n"})
-    assert "([red]x[/]?[2J?, pid 4321)" in box.cli("list").stdout
+    assert "[red]x[/]?[2J? pid 4321" in box.cli("list").stdout
 
 
 def test_holders_keep_temp_cleaners_out(machine):
