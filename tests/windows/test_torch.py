@@ -13,6 +13,11 @@ from torch import nn
 import anydevice
 from anydevice.accelerators import testing
 
+BEYOND_WINE = {
+    "test_low_precision_holds_only_in_the_context_and_thread": "Wine cannot cast on the device",
+    "test_the_loss_falls_with_autocast_and_the_scaler": "Wine cannot cast on the device",
+    "test_an_impossible_allocation_is_out_of_memory": "Wine's adapter grants any size",
+}
 CUDA_SCRIPT = """import torch
 model = torch.nn.Linear(3, 5).cuda()
 torch.save(model.state_dict(), "model.pt")
@@ -66,10 +71,11 @@ def test_a_cuda_script_runs_under_the_redirect(tmp_path):
 
 def test_the_doctor_finishes_and_blames_nothing_that_works():
     result = subprocess.run(["anydevice", "doctor", "--json"], capture_output=True, text=True)
-    print(result.stdout, result.stderr)
-    statuses = {each["check"]: each["status"] for each in json.loads(result.stdout)["findings"]}
-    assert [statuses[check] for check in ("cpu", "directml", "ledger")] == ["ok"] * 3
-    assert result.returncode == 0
+    findings = {each["check"]: each for each in json.loads(result.stdout)["findings"]}
+    assert [findings[check]["status"] for check in ("driver", "cpu", "directml", "ledger")] == ["ok"] * 4
+    # torch-directml needs a CPU build of torch, which really cannot use the machine's NVIDIA GPUs.
+    assert [check for check, each in findings.items() if each["status"] == "fault"] == ["cuda"]
+    assert "built without CUDA" in findings["cuda"]["message"]
 
 
 class TestCPU(testing.AcceleratorContract):
@@ -78,3 +84,8 @@ class TestCPU(testing.AcceleratorContract):
 
 class TestDirectML(testing.AcceleratorContract):
     name = "directml"
+
+    @pytest.fixture(autouse=True)
+    def expect_wines_limits(self, request):
+        if "WINEPREFIX" in os.environ and (reason := BEYOND_WINE.get(request.node.name)):
+            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))

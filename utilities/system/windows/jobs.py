@@ -16,10 +16,11 @@ from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64
 from typing import Any
 
+assert sys.platform == "win32"  # On other systems, mypy reads no further.
+# ruff: noqa: E402
+
 from .api import DWORD, POINTER, THIS_PROCESS, close_handle, declare, kernel32
 from .locks import FlagFile
-
-assert sys.platform == "win32"
 
 _LIST_OF_PIDS, _EXTENDED_LIMITS = 3, 9
 _KILL_ON_CLOSE = 0x2000

@@ -22,11 +22,12 @@ from ctypes import byref
 from ctypes.wintypes import LPCWSTR
 from typing import TypeVar
 
+assert sys.platform == "win32"  # On other systems, mypy reads no further.
+# ruff: noqa: E402
+
 from ..flag_files import DRAFT_SUFFIX, Glimpse, Grip
 from .api import DWORD, POINTER, close_handle, declare, kernel32
 from .users import owner_of_file, readable_by_all
-
-assert sys.platform == "win32"
 
 CAN_LOCK = True
 

@@ -9,9 +9,10 @@ import sys
 from ctypes import byref
 from ctypes.wintypes import BOOL, LPCWSTR, LPWSTR
 
-from .api import DWORD, POINTER, THIS_PROCESS, advapi32, close_handle, declare, kernel32
+assert sys.platform == "win32"  # On other systems, mypy reads no further.
+# ruff: noqa: E402
 
-assert sys.platform == "win32"
+from .api import DWORD, POINTER, THIS_PROCESS, advapi32, close_handle, declare, kernel32
 
 _QUERY_LIMITED_INFORMATION, _TOKEN_QUERY, _TOKEN_USER, _OWNER = 0x1000, 8, 1, 1
 _MOST_BYTES, _MOST_CHARACTERS = 256, 257  # Of an identifier with its header, and of a name.
