@@ -13,6 +13,7 @@ from ..utilities.launchers.mask_dropping import why_mask_is_dropped
 from ..utilities.launchers.seats import as_own_devices
 from ..utilities.search import holdings
 from ..utilities.search.holding import Grant
+from ..utilities.system.host import BAD_PROGRAM_REMEDY
 from ..utilities.system.jobs import become_job
 from ..utilities.system.locks import CAN_LOCK, FlagFile
 from ..utilities.system.scripts import script_in
@@ -74,7 +75,7 @@ def _start(command: Sequence[str], environment: dict[str, str], where: str, clai
 def _cannot_start(program: str, error: OSError) -> int:
     missing = isinstance(error, FileNotFoundError)
     cause = error.strerror or ("there is no such command" if missing else "it is not executable")
-    hint = "Check its path, mode and #! line"
+    hint = BAD_PROGRAM_REMEDY
     if " " in program:
         hint = "Give the program and its arguments as separate words"
     elif "=" in program:

@@ -73,7 +73,7 @@ def test_the_doctor_finishes_and_blames_nothing_that_works():
     result = subprocess.run(["anydevice", "doctor", "--json"], capture_output=True, text=True)
     findings = {each["check"]: each for each in json.loads(result.stdout)["findings"]}
     assert [findings[check]["status"] for check in ("driver", "cpu", "directml", "ledger")] == ["ok"] * 4
-    # torch-directml needs a CPU build of torch, which really cannot use the machine's NVIDIA GPUs.
+    # The lab's torch is a CPU build, which really cannot use the machine's NVIDIA GPUs.
     assert [check for check, each in findings.items() if each["status"] == "fault"] == ["cuda"]
     assert "built without CUDA" in findings["cuda"]["message"]
 

@@ -13,10 +13,14 @@ from typing import NamedTuple
 IS_WINDOWS = sys.platform == "win32"
 
 if IS_WINDOWS:
+    SYSTEM_LOG = "the Event Viewer"
     OPEN_FILES_REMEDY = "Close some of this program's files"
+    BAD_PROGRAM_REMEDY = "Check the command, and that it names a program or a batch file"
     CANNOT_START_REMEDY = "Check the free memory, and whether security software blocks Python."
 else:
+    SYSTEM_LOG = "dmesg"
     OPEN_FILES_REMEDY = "Raise the limit on open files (ulimit -n)"
+    BAD_PROGRAM_REMEDY = "Check its path, mode and #! line"
     CANNOT_START_REMEDY = "Check the limits on open files, processes and memory (ulimit -n, -u and -v)."
 
 

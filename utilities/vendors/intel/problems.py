@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ...system.children import Message
+from ...system.host import SYSTEM_LOG
 from ..device import Device, Problem, ProblemKind
 from . import masks
 from .masks import HIERARCHY, MASK, NO_DEVICE, SELECTOR
@@ -44,7 +45,7 @@ def mistyped(cause: str) -> Problem:
 
 
 def broken(answer: Message) -> Problem:
-    remedy = "See what `xpu-smi discovery` and dmesg say; a GPU may need a reset."
+    remedy = f"See what `xpu-smi discovery` and {SYSTEM_LOG} say; a GPU may need a reset."
     text = f"Intel's driver is installed but does not work ({answer['error']}). {remedy}"
     return Problem(ProblemKind.BROKEN, text, hung=bool(answer.get("hung")))
 

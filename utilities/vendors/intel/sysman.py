@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...system.children import Child, Children, Message, no_answer
+from ...system.host import SYSTEM_LOG
 from ...units import GIB
 from ..base import Monitor, Scan
 from ..device import Device
@@ -70,7 +71,7 @@ class Readings:
         if silence.get("hung"):
             fault = f"hung: {silence['error']}; {reset_advice(device)}, or hide it with {MASK}"
             return device._replace(measured=True, fault=fault, hung=True)
-        fault = f"Sysman crashed ({silence['error']}); see what xpu-smi and dmesg say"
+        fault = f"Sysman crashed ({silence['error']}); see what xpu-smi and {SYSTEM_LOG} say"
         return device._replace(measured=True, fault=fault)
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from ...system.children import Message
-from ...system.host import IS_WINDOWS
+from ...system.host import IS_WINDOWS, SYSTEM_LOG
 from ...units import GIB
 from ..device import Device, Problem, ProblemKind
 from ..probing import Outcome, Result, outcome_of
@@ -18,7 +18,6 @@ MIG_HIDES_DEVICES = "MIG is the cause: a process that sees one MIG instance may 
 _OUT_OF_MEMORY, _UNAVAILABLE, _NOT_READY, _MPS_NOT_READY = 2, 46, 802, 807
 _ROOM_FOR_A_CONTEXT = GIB
 
-_SYSTEM_LOG = "the Event Viewer" if IS_WINDOWS else "dmesg"
 _NOT_LOADED = (
     "enable the GPU in the Device Manager, or reinstall the driver"
     if IS_WINDOWS
@@ -117,7 +116,7 @@ def _masked(mask: str, flaw: str | None) -> Problem:
 
 
 def _broken_driver(answer: Message) -> Problem:
-    remedy = known_cause(answer) or f"see what nvidia-smi and {_SYSTEM_LOG} say; a GPU may need a reset"
+    remedy = known_cause(answer) or f"see what nvidia-smi and {SYSTEM_LOG} say; a GPU may need a reset"
     text = f"The NVIDIA driver is installed but does not work ({answer['error']}). {sentence(remedy)}"
     return Problem(ProblemKind.BROKEN, text, starting=_is_starting(answer))
 
