@@ -57,7 +57,8 @@ def own_pids_since(moment: float) -> list[int]:
 
 
 def possible_children(pid: int) -> list[int]:
-    return [child.pid for child in _ask(pid, psutil.Process.children, []) if not _is_console_host(child.pid)]
+    children: list[psutil.Process] = _ask(pid, psutil.Process.children, [])
+    return [child.pid for child in children if not _is_console_host(child.pid)]
 
 
 def _start_of(pid: int) -> float:
