@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .ranks import _MPI, _SLURM, _TORCH, is_sole_slurm_task
+from .ranks import is_sole_slurm_task
+from .variables import MPI, SLURM, TORCH
 
-_OF_RANKS = {"NODE_RANK", "GROUP_RANK", *(name for names in (_TORCH, *_MPI) for name in names)}
+_OF_RANKS = {"NODE_RANK", "GROUP_RANK", *(name for names in (TORCH, *MPI) for name in names)}
 # Libraries that find themselves in a Slurm job expect these, so they are changed and not removed.
 _SOLE_TASK = {
-    _SLURM.local_rank: "0",
-    _SLURM.global_rank: "0",
-    _SLURM.local_size: "1",
-    _SLURM.world_size: "1",
+    SLURM.local_rank: "0",
+    SLURM.global_rank: "0",
+    SLURM.local_size: "1",
+    SLURM.world_size: "1",
     "SLURM_NTASKS": "1",
 }
 

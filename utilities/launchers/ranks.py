@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..system.ancestry import ancestral_environments
 from ..system.processes import arguments_of
 from .slurm_notation import tasks_on_node
+from .variables import MPI, SLURM, TORCH, Variables
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here on, Slurm's step ids mean a batch script or salloc's shell.
 
@@ -31,36 +32,17 @@ class Rank(NamedTuple):
     world_size: int | None
 
 
-class _Variables(NamedTuple):
-    local_rank: str
-    local_size: str
-    global_rank: str
-    world_size: str
-    job: str = ""  # Differs from one launch to the next.
-
-
-_TORCH = _Variables("LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "TORCHELASTIC_ERROR_FILE")
-_SLURM = _Variables("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-_COMM_WORLD = ("COMM_WORLD_LOCAL_RANK", "COMM_WORLD_LOCAL_SIZE", "COMM_WORLD_RANK", "COMM_WORLD_SIZE")
-_MPI = (
-    _Variables(*(f"OMPI_{name}" for name in _COMM_WORLD))._replace(job="PMIX_NAMESPACE"),  # Open MPI
-    _Variables(*(f"MV2_{name}" for name in _COMM_WORLD)),  # MVAPICH's mpirun_rsh
-    _Variables("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI
-    _Variables("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "PMI_SIZE", "PALS_APID"),  # Cray
-)
-
-
 def current_rank(environ: Mapping[str, str] = os.environ) -> Rank | None:
     """Return the position that the innermost launcher gave this process, or None if there is none.
 
     A job may have one rank. Raises `ValueError` if a local rank is not a number.
     """
-    ranks = {names: rank for names in (_TORCH, *_MPI, _SLURM) if (rank := _read(names, environ))}
+    ranks = {names: rank for names in (TORCH, *MPI, SLURM) if (rank := _read(names, environ))}
     order = _innermost_first(list(ranks), environ)
     inner = ranks[order[0]] if order else None
     if inner and inner.launcher is Launcher.PLAIN and len(order) > 1:
         return _as_restated(inner, ranks[order[1]])
-    return inner if _TORCH in ranks else _with_torchs_world(inner, environ)
+    return inner if TORCH in ranks else _with_torchs_world(inner, environ)
 
 
 def rank_if_valid(environ: Mapping[str, str] = os.environ) -> Rank | None:
@@ -73,7 +55,7 @@ def rank_if_valid(environ: Mapping[str, str] = os.environ) -> Rank | None:
 
 def is_sole_slurm_task(environ: Mapping[str, str] = os.environ) -> bool:
     """Say whether this is in a Slurm job that started no other task beside it, as with a batch script."""
-    task = _slurm_task(number(environ, _SLURM.local_rank) or 0, environ)
+    task = _slurm_task(number(environ, SLURM.local_rank) or 0, environ)
     return "SLURM_JOB_ID" in environ and (task is None or task.world_size == 1)
 
 
@@ -99,8 +81,8 @@ def mpi_starter(environ: Mapping[str, str] = os.environ) -> str | None:
     return next(map(str, outside), None)
 
 
-def _mpi_variables(environ: Mapping[str, str]) -> _Variables | None:
-    return next((names for names in _MPI if names.local_rank in environ), None)
+def _mpi_variables(environ: Mapping[str, str]) -> Variables | None:
+    return next((names for names in MPI if names.local_rank in environ), None)
 
 
 def number(environ: Mapping[str, str], name: str) -> int | None:
@@ -108,16 +90,16 @@ def number(environ: Mapping[str, str], name: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def _read(names: _Variables, environ: Mapping[str, str]) -> Rank | None:
+def _read(names: Variables, environ: Mapping[str, str]) -> Rank | None:
     if environ.get(names.local_rank, "").strip() in ("", "-1"):  # Many scripts write -1 for "no rank".
         return None
     local_rank, local_size, global_rank, world_size = (number(environ, name) for name in names[:4])
     if local_rank is None:
         given = environ[names.local_rank]
         raise ValueError(f"{names.local_rank}={given!r:.60} is not a rank. Unset it or give 0, 1, ...")
-    if names is _SLURM:
+    if names is SLURM:
         return _slurm_task(local_rank, environ)
-    if names is not _TORCH:
+    if names is not TORCH:
         return Rank(Launcher.MPI, local_rank, local_size, global_rank, world_size)
     if global_rank is None and number(environ, "NODE_RANK") == 0:  # Lightning sets no RANK.
         global_rank = local_rank
@@ -127,14 +109,14 @@ def _read(names: _Variables, environ: Mapping[str, str]) -> Rank | None:
 
 def _slurm_task(local_rank: int, environ: Mapping[str, str]) -> Rank | None:
     step = number(environ, "SLURM_STEP_ID")
-    in_step = _SLURM.local_size in environ if step is None else step < _SPECIAL_STEPS
+    in_step = SLURM.local_size in environ if step is None else step < _SPECIAL_STEPS
     if not (in_step or local_rank):
         return None  # A batch script has SLURM_LOCALID too, and is no task of a step.
     if not local_rank and _is_typed_in_sruns_shell(environ):
         return None
-    local_size = tasks_on_node(environ.get(_SLURM.local_size, ""), number(environ, "SLURM_NODEID"))
-    world_size = number(environ, _SLURM.world_size) or number(environ, "SLURM_NTASKS")
-    return Rank(Launcher.SLURM, local_rank, local_size, number(environ, _SLURM.global_rank), world_size)
+    local_size = tasks_on_node(environ.get(SLURM.local_size, ""), number(environ, "SLURM_NODEID"))
+    world_size = number(environ, SLURM.world_size) or number(environ, "SLURM_NTASKS")
+    return Rank(Launcher.SLURM, local_rank, local_size, number(environ, SLURM.global_rank), world_size)
 
 
 def _is_typed_in_sruns_shell(environ: Mapping[str, str]) -> bool:
@@ -146,24 +128,24 @@ def _is_typed_in_sruns_shell(environ: Mapping[str, str]) -> bool:
     return bool(arguments) and all(argument.startswith("-") for argument in arguments[1:])
 
 
-def _innermost_first(found: list[_Variables], environ: Mapping[str, str]) -> list[_Variables]:
+def _innermost_first(found: list[Variables], environ: Mapping[str, str]) -> list[Variables]:
     """Going up through the ancestors, the innermost launcher's variables are the first to be missing.
 
     Where that does not decide, the usual nesting stands: torchrun in MPI in Slurm.
     """
     for pid, theirs in ancestral_environments() if len(found) > 1 else ():
         newer = [names for names in found if not _agree(names, theirs, environ)]
-        if not newer and _SLURM in found and pid == number(environ, "SLURM_TASK_PID"):
+        if not newer and SLURM in found and pid == number(environ, "SLURM_TASK_PID"):
             # Slurm started the task with all of them: a rank of another job called srun. Only a plain
             # LOCAL_RANK may be newer, since a script can set that and then exec the program.
-            is_plain = _TORCH in found and "TORCHELASTIC_RUN_ID" not in environ
-            newer = [_TORCH, _SLURM] if is_plain else [_SLURM]
+            is_plain = TORCH in found and "TORCHELASTIC_RUN_ID" not in environ
+            newer = [TORCH, SLURM] if is_plain else [SLURM]
         if newer:
             return newer + [names for names in found if names not in newer]
     return found
 
 
-def _agree(names: _Variables, first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+def _agree(names: Variables, first: Mapping[str, str], second: Mapping[str, str]) -> bool:
     return all(first.get(name) == second.get(name) for name in names if name)
 
 
@@ -180,7 +162,7 @@ def _as_restated(plain: Rank, outer: Rank) -> Rank:
 
 def _with_torchs_world(rank: Rank | None, environ: Mapping[str, str]) -> Rank | None:
     """Kubeflow, and scripts that spawn their own ranks, set RANK and WORLD_SIZE but no LOCAL_RANK."""
-    sizes = (number(environ, name) for name in (_TORCH.local_size, _TORCH.global_rank, _TORCH.world_size))
+    sizes = (number(environ, name) for name in (TORCH.local_size, TORCH.global_rank, TORCH.world_size))
     given = Rank(Launcher.PLAIN, None, *sizes)
     if given.global_rank is None and given.local_size is None:
         return rank
