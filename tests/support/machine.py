@@ -103,6 +103,16 @@ class Machine:
     def change(self, fleet):
         fleetsim.environment(fleet, self.state)
 
+    def with_torch(self, version, **toolkits):
+        """Give it a build of torch that a search can read of, and nothing can import."""
+        package = self.folder / "torch"
+        package.mkdir()
+        (package / "__init__.py").write_text("raise AssertionError('torch was imported')")
+        facts = {"__version__": version, **toolkits}
+        (package / "version.py").write_text("".join(f"{name} = {facts[name]!r}\n" for name in facts))
+        self.env["PYTHONPATH"] = str(self.folder)
+        return self
+
     def spawn(self, *command, **variables):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = Process(

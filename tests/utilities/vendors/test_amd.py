@@ -36,12 +36,7 @@ def findings(box, **variables):
 
 
 def with_rocm_torch(box):
-    """A search reads no more of torch than this file."""
-    (box.folder / "torch").mkdir()
-    (box.folder / "torch/__init__.py").write_text("raise AssertionError('torch was imported')")
-    (box.folder / "torch/version.py").write_text("__version__ = '2.9'\ncuda = None\nhip: str = '6.4'\n")
-    box.env["PYTHONPATH"] = str(box.folder)
-    return box
+    return box.with_torch("2.9", hip="6.4")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +156,13 @@ def test_a_radeon_is_chosen_over_a_ryzens_graphics(machine):
 def test_a_gpu_that_rocm_does_not_know_shifts_the_others(amd, masks):
     box = amd([{"gfx": 80003, "faults": ["nvml_only"]}, BUSY, {}])
     assert box.ask(RUN.format(1), **masks) == "amd-2"
+
+
+@pytest.mark.parametrize("mask", ["GPU-{0},0,1", "0,GPU-{0},1", "GPU-{0},GPU-{0:.15},1"])
+def test_a_mask_that_names_one_gpu_twice_shifts_no_other_among_mixed_architectures(amd, mask):
+    unique_id = 0xABC1000000000001
+    box = amd([BUSY | {"unique_id": unique_id}, {"gfx": 110000}])
+    assert box.ask(RUN.format(1), HIP_VISIBLE_DEVICES=mask.format(f"{unique_id:x}")) == "amd-1"
 
 
 def test_sick_cards_are_named_and_a_sleeping_one_is_not_sick(amd):

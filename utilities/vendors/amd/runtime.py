@@ -40,9 +40,9 @@ def has_hip() -> bool:
     return any(os.path.isabs(library) or has_library(library) for library in libraries())
 
 
-def ask_hip(children: Children) -> Message:
-    """Return its `devices` under the current masks and its `version`, or else an `error`."""
-    child = children.start(HIP_WORKER, bare=True).send({"libraries": libraries()})
+def ask_hip(children: Children, masks: dict[str, str] | None = None) -> Message:
+    """Return its `devices` and its `version`, or else an `error`. `masks` replace the current ones."""
+    child = children.start(HIP_WORKER, bare=True).send({"libraries": libraries()}, masks)
     return children.first_answers([child]).get(child, {"error": no_answer(), "hung": True})
 
 

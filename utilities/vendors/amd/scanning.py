@@ -12,10 +12,12 @@ from ..base import Scan
 from ..device import Device, Inventory, Problem
 from . import kfd, problems
 from .identity import NO_UUID, describe_nodes, id_from_address, id_from_uuid, links_between
-from .masks import ROCR_MASK, entries_of, hip_mask_name, read_hip_mask, read_rocr_mask
+from .masks import HIP_MASK, ROCR_MASK, entries_of, hip_mask_name, read_hip_mask, read_rocr_mask
 from .place import Place, place_of
 from .runtime import ask_hip, started_hip
 from .usage import UsageReader
+
+_EVERY_INDEX = ",".join(map(str, range(128)))  # HIP reads a mask as far as it has GPUs.
 
 
 class _Shown(NamedTuple):
@@ -58,7 +60,15 @@ def _what_hip_shows(usable: Sequence[Device], children: Children) -> _Shown:
     if not answer.get("devices"):
         return _Shown([], problems.hip_shows_none(answer, bool(usable)))
     devices = _recognised(answer["devices"], usable)
-    named = [_with_entry(*pair) for pair in zip(devices, _hip_entries(len(devices)), strict=False)]
+    entries = _hip_entries(len(devices))
+    # One GPU may be named by both its UUID and its index, and later entries are then out of step.
+    if len(devices) > 1 and any(entry.startswith("GPU-") for entry in entries):
+        unmasked = ask_hip(children, {HIP_MASK: _EVERY_INDEX})
+        if not unmasked.get("devices"):
+            return _Shown([], problems.hip_shows_none(unmasked, bool(usable)))
+        indices = {each["address"]: str(index) for index, each in enumerate(unmasked["devices"])}
+        entries = [indices[each["address"]] for each in answer["devices"]]
+    named = [_with_entry(*pair) for pair in zip(devices, entries, strict=False)]
     are_some_unknown = len(_read_masks(usable).devices) > len(named)
     return _Shown(named, why_so_few=problems.UNKNOWN_TO_ROCM if are_some_unknown else None)
 
