@@ -28,22 +28,6 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 
-def vendor_for(accelerator: str = AUTO) -> Vendor | None:
-    """Return the vendor that an accelerator's name means, or None for the CPU.
-
-    "auto" means the CPU only where there is no GPU, or a mask hides all on purpose. A vendor that is broken,
-    or that was named and has no device, is returned, and a search on it raises why.
-    """
-    name = parse_name_or_preset(accelerator)
-    if name == CPU:
-        return None
-    for vendor in candidates(name, for_torch=True):
-        problem = known_inventory(vendor).problem
-        if problem is None or problem.is_fault:
-            return vendor
-    return None if name == AUTO else vendor
-
-
 def on_first_vendor(
     vendors: Iterable[Vendor], request: Request, search: Callable[[Vendor], _Result]
 ) -> _Result:
@@ -79,11 +63,11 @@ def find_ordinals(vendor: Vendor, request: Request) -> list[int]:
     return [device.ordinal for device in grant.devices if device.ordinal is not None]
 
 
-def reserve(vendor: Vendor, request: Request) -> Reservation:
+def reserve(vendor: Vendor, request: Request, is_named: bool = False) -> Reservation:
     grant = _search(vendor, request)
     from .search.reservation import Reservation
 
-    return Reservation(grant)
+    return Reservation(grant, is_named)
 
 
 def _search(vendor: Vendor, request: Request) -> Grant:
@@ -122,7 +106,8 @@ def reserve_devices(
         from .search.reservation import NoDevices
 
         return NoDevices(cpu_variables())
-    return on_first_vendor(candidates(name, for_torch=True), request, lambda vendor: reserve(vendor, request))
+    vendors = candidates(name, for_torch=True)
+    return on_first_vendor(vendors, request, lambda vendor: reserve(vendor, request, is_named=name != AUTO))
 
 
 def list_devices(accelerator: str | None = None) -> list[DeviceInfo]:

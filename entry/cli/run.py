@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ..utilities.claims.record import LEASE, RESERVATION
 from ..utilities.exceptions import warn
-from ..utilities.launchers.mask_dropping import why_mask_is_dropped
+from ..utilities.launchers.mask_dropping import why_mask_is_dropped, why_ranks_would_share
 from ..utilities.launchers.seats import as_own_devices
 from ..utilities.search import holdings
 from ..utilities.search.holding import Grant
@@ -17,7 +17,6 @@ from ..utilities.system.host import BAD_PROGRAM_REMEDY
 from ..utilities.system.jobs import become_job
 from ..utilities.system.locks import CAN_LOCK, FlagFile
 from ..utilities.system.scripts import script_in
-from ..utilities.vendors.base import ACCELERATOR_VARIABLE
 from ..utilities.vendors.choice import AUTO, CPU, cpu_variables, parse_name
 from ..utilities.vendors.device import Device
 from . import CANNOT_START, NOT_FOUND
@@ -44,6 +43,9 @@ def main(options: Namespace) -> int:
     name = (options.name or "").strip() or script_in(command)
     grant = search(accelerator, request, "--timeout", command, name)
     try:
+        masks = grant.holding.vendor.masks
+        if masks and len(grant.devices) > 1 and (shared := why_ranks_would_share(command, masks[0])):
+            warn(shared)
         environment = holdings.environment_for_job([grant.holding], _variables(grant, accelerator))
         return _start(command, environment, ", ".join(map(_name_of, grant.devices)), grant.holding.entry.file)
     finally:
@@ -51,10 +53,9 @@ def main(options: Namespace) -> int:
 
 
 def _variables(grant: Grant, accelerator: str) -> dict[str, str]:
-    # A job that was sent to one vendor by name must not pick another's devices, which stay visible.
-    named = {} if accelerator == AUTO else {ACCELERATOR_VARIABLE: grant.holding.vendor.accelerator}
+    variables = grant.job_variables(is_named=accelerator != AUTO)
     is_shared_by_ranks = grant.holding.entry.record.job is not None
-    return named | grant.job_variables() | ({} if is_shared_by_ranks else as_own_devices())
+    return variables if is_shared_by_ranks else variables | as_own_devices()
 
 
 def _name_of(device: Device) -> str:

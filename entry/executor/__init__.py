@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
-from ..utilities.api import vendor_for
 from ..utilities.claims.record import RESERVATION
 from ..utilities.device_parser import whole_number
 from ..utilities.launchers.alone import without_rank
@@ -19,11 +18,12 @@ from ..utilities.policy.request import parse_request
 from ..utilities.search import holdings
 from ..utilities.system.forks import PerProcess
 from ..utilities.system.tasks import task_starter, usable_cores
-from ..utilities.vendors.choice import cpu_variables
+from ..utilities.vendors.choice import AUTO, cpu_variables, parse_name_or_preset
 from . import task
 from .demand import Demand
 from .parcels import Call
 from .pool import Pool
+from .vendor import vendor_for
 
 __all__ = ["DevicePoolExecutor"]
 
@@ -64,12 +64,14 @@ class DevicePoolExecutor(Executor):
     ) -> None:
         limit = _parse_max_workers(max_workers)
         request = parse_request(RESERVATION, num_devices, min_free=min_free, budget=budget, model=model)
-        vendor = vendor_for(accelerator)
+        name = parse_name_or_preset(accelerator)
+        vendor = vendor_for(name)
+        demand = Demand(vendor, request, is_named=name != AUTO)
         variables = {} if vendor else _variables_on_cpu(limit)
         # Tasks are rivals of one another and of this process, even if it is a rank or holds devices.
         environment = without_rank(holdings.environment_for_job([], variables))
         most = limit or (math.inf if vendor else 1)
-        self._pool = Pool(Demand(vendor, request), task_starter(task.__name__, environment), most)
+        self._pool = Pool(demand, task_starter(task.__name__, environment), most)
         _pools.value.add(self._pool)
         # A notebook cell that is run again drops its executor without a word.
         weakref.finalize(self, _close, self._pool).atexit = False

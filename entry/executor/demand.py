@@ -23,8 +23,8 @@ from .task import Order
 class Demand:
     """Creating one raises if the request can never be met. Without a vendor, tasks run on the CPU."""
 
-    def __init__(self, vendor: Vendor | None, request: Request) -> None:
-        self._order = Order(pack(vendor), request, own_program(), list(sys.argv), os.getpid())
+    def __init__(self, vendor: Vendor | None, request: Request, is_named: bool) -> None:
+        self._order = Order(pack(vendor), is_named, request, own_program(), list(sys.argv), os.getpid())
         self._shared_out: Set[str] | None = None  # Where there are no claims, the devices to deal to tasks.
         if vendor is None:
             return

@@ -32,6 +32,7 @@ _REPORT_SECONDS = 5.0
 
 class Order(NamedTuple):
     vendor: bytes  # Pickled. None stands for the CPU.
+    is_named: bool  # The caller chose that vendor.
     request: Request
     program: str
     argv: list[str]
@@ -78,7 +79,7 @@ def _take_devices(order: Order, observer: Observer) -> list[str]:
     if vendor is None:
         return []
     grant = granted(acquire(vendor, order.request, observer, name=order.program))
-    environment = holdings.environment_for_job([grant.holding], grant.job_variables())
+    environment = holdings.environment_for_job([grant.holding], grant.job_variables(order.is_named))
     # From here on it stands as a job does after `anydevice run`: under the claim, and unable to release it.
     state.value = ProcessState()
     for name in os.environ.keys() - environment.keys():

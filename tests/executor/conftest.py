@@ -53,7 +53,7 @@ def lab(machine):
 
     def boot(fleet, spawns=False, torch=False, site="", **options):
         boxes.append(machine({"gpus": [{}] * fleet} if isinstance(fleet, int) else fleet, **options))
-        return Lab(prepare(boxes[-1], torch, site), spawns)
+        return Lab(prepare(boxes[-1], torch, site, has_gpus=fleet != "no-driver"), spawns)
 
     yield boot
     for pid in (pid for box in boxes for pid in processes_on(box)):

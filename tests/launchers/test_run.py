@@ -83,3 +83,20 @@ def test_the_manuals_lines_give_each_rank_a_gpu(cluster):
     for line in lines:
         first, second = cluster().reports(line.replace("python train.py", "$RANK_SCRIPT"), code)
         assert first != second, line
+
+
+@pytest.mark.parametrize(
+    ("vendor", "version", "prefix", "remedy"),
+    [
+        ("amd", "2.13.0", "", "env -u HIP_VISIBLE_DEVICES"),
+        ("amd", "2.13.0", "env -u HIP_VISIBLE_DEVICES", None),
+        ("amd", "2.16.0", "", None),
+        ("intel", "2.16.0", "", "Leave that option out"),
+        ("nvidia", "2.13.0", "", None),
+    ],
+)
+def test_virtual_ranks_that_would_share_a_gpu_are_warned(machine, vendor, version, prefix, remedy):
+    box = machine({"vendor": vendor, "gpus": [{}, {}]}).with_torch(version)
+    result = box.cli("run", "-n2", "--", *prefix.split(), "true", "--virtual-local-rank", "train.py")
+    *warnings, start = result.stderr.splitlines()
+    assert "starting on" in start and [remedy in each for each in warnings] == [True] * bool(remedy)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from machine import JOB, is_running
 
+from anydevice.utilities.vendors.choice import torch_is_for_cpu
+
 # Importing torch is most of what an executor costs, and most tasks here have no use for it.
 _NO_TORCH_IN_TASKS = """
 import sys
@@ -47,12 +49,14 @@ if __name__ == "__main__":
 '''
 
 
-def prepare(box, torch=False, site=""):
+def prepare(box, torch=False, site="", has_gpus=True):
     """Give a machine the module `train`, and `site` as what each of its interpreters runs first."""
     (box.folder / "train.py").write_text(_TRIALS)
     (box.folder / "sitecustomize.py").write_text(site if torch else _NO_TORCH_IN_TASKS + site)
     box.env["PYTHONPATH"] = str(box.folder)
     box.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    if has_gpus and torch_is_for_cpu():  # "auto" would then mean the CPU.
+        box.env["ANYDEVICE_ACCELERATOR"] = "gpu"
     return box
 
 

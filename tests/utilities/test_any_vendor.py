@@ -1,25 +1,8 @@
 """The top-level calls, which serve every vendor."""
 
-import pytest
 from machine import needs_cuda_torch
 
 TWO = {"gpus": [{}, {}]}
-VENDOR = "getattr(__import__('anydevice.utilities.api').utilities.api.vendor_for(), 'name', None)"
-
-
-@pytest.mark.parametrize(
-    ("fleet", "variables", "name"),
-    [
-        ("single-busy", {}, "NVIDIA"),
-        ("driver-mismatch", {}, "NVIDIA"),
-        ("no-driver", {}, None),
-        ("single-busy", {"CUDA_VISIBLE_DEVICES": ""}, None),
-        ("single-busy", {"CUDA_VISIBLE_DEVICES": "gpu0"}, "NVIDIA"),
-        ("single-busy", {"ANYDEVICE_ACCELERATOR": " CPU "}, None),
-    ],
-)
-def test_auto_is_the_cpu_only_without_a_gpu_or_by_choice(machine, fleet, variables, name):
-    assert machine(fleet).ask(VENDOR, **variables) == name
 
 
 def test_releasing_ends_own_claims_but_no_jobs_and_no_inherited_one(machine):

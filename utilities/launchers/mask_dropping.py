@@ -1,10 +1,13 @@
-"""Commands that would throw away the mask that `anydevice run` gives them, and so use others' GPUs."""
+"""Commands that would throw away or misuse the mask that `anydevice run` gives them."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
+
+from ..system.host import torch_build
 
 _DEEPSPEED = {"deepspeed", "ds", "deepspeed.launcher.runner"}
 _DEEPSPEED_OPTIONS = (
@@ -19,6 +22,8 @@ _DEEPSPEED_OPTIONS = (
 )
 _ACCELERATE = {"accelerate", "accelerate-launch", "accelerate.commands.launch"}
 _STARTS_ELSEWHERE = {"srun": "Slurm", "sbatch": "Slurm", "tmux": "its server"}
+_VIRTUAL_RANKS = {"--virtual-local-rank", "--virtual_local_rank"}
+_CUDA_MASK, _HIP_MASK = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
 def why_mask_is_dropped(command: Sequence[str]) -> str | None:
@@ -29,7 +34,7 @@ def why_mask_is_dropped(command: Sequence[str]) -> str | None:
             f"{program} has {_STARTS_ELSEWHERE[program]} start the job, which then gets neither these GPUs "
             f"nor their reservation. Put `anydevice run` inside the command that {program} is given."
         )
-    words = list(takewhile(lambda word: not word.endswith(".py"), command))  # The rest is the script's.
+    words = _before_script(command)
     programs, options = set(map(os.path.basename, words)), _options(words)
     if programs & _ACCELERATE and options.get("--gpu_ids", options.get("--gpu-ids", "all")) != "all":
         return (
@@ -44,6 +49,28 @@ def why_mask_is_dropped(command: Sequence[str]) -> str | None:
             f"Leave {dropping[0]} out, and it starts a rank on each reserved GPU."
         )
     return None
+
+
+def why_ranks_would_share(command: Sequence[str], mask: str) -> str | None:
+    """Return a warning with the remedy, or None. `mask` is the variable that gives the job its GPUs."""
+    words = _before_script(command)
+    if _VIRTUAL_RANKS.isdisjoint(words) or mask in _masks_narrowed_by_torchrun():
+        return None
+    cause = f"torchrun's --virtual-local-rank may not narrow {mask}, and then all ranks use the first GPU."
+    if mask != _HIP_MASK:
+        return f"{cause} Leave that option out."
+    is_unset = any(word.endswith(mask) for word in words)
+    return None if is_unset else f"{cause} Start it with: env -u {mask} torchrun ..."
+
+
+def _masks_narrowed_by_torchrun() -> set[str]:
+    """torch 2.13 narrows only CUDA's, and 2.16 HIP's too."""
+    version = tuple(map(int, re.findall(r"\d+", torch_build().version or "")[:2]))
+    return {_CUDA_MASK, _HIP_MASK} if version >= (2, 16) else {_CUDA_MASK}
+
+
+def _before_script(command: Sequence[str]) -> list[str]:
+    return list(takewhile(lambda word: not word.endswith(".py"), command))
 
 
 def _options(words: Sequence[str]) -> dict[str, str]:

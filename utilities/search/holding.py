@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..claims.entry import Entry
 from ..claims.record import LEASE
 from ..system.processes import ProcessStatus, own_children
-from ..vendors.base import Vendor
+from ..vendors.base import ACCELERATOR_VARIABLE, Vendor
 from ..vendors.device import Device, Inventory
 
 
@@ -57,5 +57,8 @@ class Grant(NamedTuple):
     devices: list[Device]
     holding: Holding
 
-    def job_variables(self) -> dict[str, str]:
-        return self.holding.vendor.job_environment(self.inventory, self.devices)
+    def job_variables(self, is_named: bool = False) -> dict[str, str]:
+        """A job whose vendor `is_named` must not pick another's devices, which stay visible."""
+        vendor = self.holding.vendor
+        named = {ACCELERATOR_VARIABLE: vendor.accelerator} if is_named else {}
+        return named | vendor.job_environment(self.inventory, self.devices)

@@ -24,11 +24,11 @@ class Reservation:
         uuids: Their UUIDs, in the same order.
     """
 
-    def __init__(self, grant: Grant) -> None:
+    def __init__(self, grant: Grant, is_named: bool = False) -> None:
         self.devices = [device.ordinal for device in grant.devices]
         self.uuids = [device.id for device in grant.devices]
         self._holding = grant.holding
-        self._variables = grant.job_variables()
+        self._variables = grant.job_variables(is_named)
 
     def __repr__(self) -> str:
         return f"<Reservation of {self.devices}{'' if self._holding.entry.is_open else ', ended'}>"

@@ -35,6 +35,17 @@ def cuda_vendor() -> Vendor:
     return hardware("amd" if torch_build().hip else "nvidia")
 
 
+def torch_lacks(vendor: Vendor) -> bool:
+    """Say whether the installed torch is sure to have been built without this vendor's GPUs."""
+    build = torch_build()
+    is_known = bool(build.cuda or build.hip or build.xpu) or torch_is_for_cpu()
+    return is_known and is_hardware(vendor) and _is_not_torchs(vendor.name.lower())
+
+
+def torch_is_for_cpu() -> bool:
+    return "+cpu" in (torch_build().version or "")  # Intel's own builds name no toolkit either.
+
+
 def parse_name(name: object, option: str = "accelerator") -> str:
     """Return an accelerator's or a vendor's name in its one spelling. It may yet be unknown."""
     if not isinstance(name, str):
