@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from machine import ANYDEVICE, JOB
+from machine import ANYDEVICE, JOB, until
 
 AMD = {"vendor": "amd", "gpus": [{"name": "AMD Instinct MI210"}] * 2}
 INTEL = {"vendor": "intel", "gpus": [{}, {}]}
@@ -83,3 +83,35 @@ def test_on_xpu_a_lease_only_orders_a_search_and_a_reservation_binds(machine):
 def test_a_container_without_amds_device_files_hears_about_them(machine):
     result = machine({"vendor": "amd", "gpus": [{"faults": ["no_render_node"]}]}).cli("find")
     assert result.returncode == 2 and "/dev/kfd" in result.stderr
+
+
+@pytest.mark.parametrize("second", [AMD, INTEL], ids=["amd", "intel"])
+def test_watch_follows_both_vendors(machine, second):
+    box = machine({"gpus": [{}], "beside": second})
+    watcher = box.spawn(ANYDEVICE, "list", "--watch", "--json")
+
+    def await_statuses(*wanted):
+        until(lambda: tuple(device["status"] for device in watcher.hear()["devices"]) == wanted)
+
+    await_statuses("usable", "usable", "usable")
+    box.spawn(sys.executable, JOB, "--gib=5", "--seconds=1000", "--vendor", "nvidia")
+    box.spawn(ANYDEVICE, "run", "--accelerator", second["vendor"], "--", "sleep", 1000)
+    await_statuses("occupied", "reserved", "usable")
+
+
+def test_a_rerun_cell_on_intel_beside_nvidia_holds_one_free_gpu_until_it_is_released(machine):
+    """The search is real. Of torch, only the build's name and the calls that need a GPU are replaced."""
+    box = machine({"gpus": [{}], "beside": {"vendor": "intel", "gpus": [{"used_mib": 9000}, {}, {}]}})
+    said = box.python("""
+        import torch
+        from anydevice import XPUAccelerator, get_accelerator
+        torch.version.cuda, torch.version.xpu = None, "20250201"
+        torch.xpu.set_device = lambda device: None
+        held = lambda: [[each.vendor, each.index] for each in list_devices() if each.holders]
+        say([str(get_accelerator("auto").select_device()) for rerun in range(3)])
+        say(held())
+        release_devices()
+        say(held())
+        say(XPUAccelerator().find_usable_devices())
+    """).said
+    assert said == [["xpu:1"] * 3, [["Intel", 1]], [], [1, 2]]

@@ -14,6 +14,7 @@ from machine import ANYDEVICE, JOB, ROOT, needs_cuda_torch, until
 from sweeping import prepare, processes_on
 
 TRIALS = 30
+NOBODY = 65534
 
 NOTEBOOK = """
 from jupyter_client.manager import start_new_kernel
@@ -44,6 +45,20 @@ def box(machine):
     return prepare(machine({"gpus": [{}] * 3}, cudart=True))
 
 
+def as_another_user(box):
+    """Return the words that start a command as nobody, or none where the tests may not do that.
+
+    The interpreter may be in a private folder, so that user may read all files. It gains no right to write.
+    """
+    ids = [f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+    words = ["setpriv", *ids, "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    if not shutil.which("setpriv") or box.run(*words, "true").returncode:
+        return []
+    for name in ("ledger", "events.jsonl"):  # The simulated driver's own files.
+        (box.state / name).chmod(0o666)
+    return words
+
+
 def trials(box):
     log = box.folder / "trials.log"
     return [line.split() for line in log.read_text().splitlines()] if log.exists() else []
@@ -56,12 +71,14 @@ def share_the_machine(box, sweep=None):
         assert sweep is None or not sweep.poll(), sweep.stderr.read()
         return len(trials(box)) >= count
 
-    others = []
+    # Through env, since `run` looks for its command with access(), which ignores that right to read.
+    job, others = [ANYDEVICE, "run", "--", "env", sys.executable, JOB, "--gib=2"], []
     for count in (2, 10, 18):
         until(lambda count=count: has_done(count))
-        others.append(box.spawn(ANYDEVICE, "run", "--", sys.executable, JOB, "--gib=2"))
+        others.append(box.spawn(*as_another_user(box), *job))
     until(lambda: has_done(TRIALS))
-    assert [other.wait() for other in others] == [0] * 3
+    for other in others:
+        assert other.wait() == 0, other.stderr.read()
     assert len({value for value, _ in trials(box)}) == len(trials(box)) == TRIALS
     assert len({gpu for _, gpu in trials(box)}) > 1 and not box.collisions()
 
