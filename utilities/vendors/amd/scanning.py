@@ -64,10 +64,10 @@ def _what_hip_shows(usable: Sequence[Device], children: Children) -> _Shown:
     # One GPU may be named by both its UUID and its index, and later entries are then out of step.
     if len(devices) > 1 and any(entry.startswith("GPU-") for entry in entries):
         unmasked = ask_hip(children, {HIP_MASK: _EVERY_INDEX})
-        if not unmasked.get("devices"):
-            return _Shown([], problems.hip_shows_none(unmasked, bool(usable)))
-        indices = {each["address"]: str(index) for index, each in enumerate(unmasked["devices"])}
-        entries = [indices[each["address"]] for each in answer["devices"]]
+        indices = {each["address"]: str(index) for index, each in enumerate(unmasked.get("devices", ()))}
+        entries = [indices.get(each["address"], "") for each in answer["devices"]]
+        if not all(entries):
+            return _Shown([], problems.hip_shows_none({"error": "it has just lost a GPU", **unmasked}, True))
     named = [_with_entry(*pair) for pair in zip(devices, entries, strict=False)]
     are_some_unknown = len(_read_masks(usable).devices) > len(named)
     return _Shown(named, why_so_few=problems.UNKNOWN_TO_ROCM if are_some_unknown else None)
