@@ -68,7 +68,17 @@ def follow_cuda(device_type: str) -> list[torch.library.Library]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         _register(aten, device_type, _KEY if is_plugin else f"Autocast{device_type.upper()}")
+        if device_type == "cpu":
+            _replace_failing_cpu_rules(aten)
     return [aten]
+
+
+def _replace_failing_cpu_rules(aten: torch.library.Library) -> None:
+    """Only the CPU lists these ops, and its rules raise in programs that run on CUDA."""
+    for op in _overloads("cat stack"):  # They refuse bfloat16 in a float16 region, and the reverse.
+        aten.impl(op, torch.library.fallthrough_kernel, "AutocastCPU")
+    for op in _overloads("mkldnn_rnn_layer"):  # Most processors have no half-precision LSTM.
+        aten.impl(op, _casting(op, lambda arguments: torch.float32, "cpu", "AutocastCPU"), "AutocastCPU")
 
 
 def _register(aten: torch.library.Library, device_type: str, key: str) -> None:
@@ -87,7 +97,7 @@ def _register(aten: torch.library.Library, device_type: str, key: str) -> None:
         return [op for op in ops if not torch_internals.has_kernel_for_key(op.name(), key)]
 
     in_float32 = [*_listed(_FLOAT32), *_overloads(_COMPOSED)]
-    if key != _KEY:  # torch's own lists only leave some of these out. A vendor's may put them in another.
+    if key != _KEY:  # torch's own rules for these agree with CUDA's. A plug-in's may not, and are replaced.
         in_float32 = lacking(in_float32)
     for ops, choose in (
         (lacking(_listed(_LOW_PRECISION)), low),

@@ -22,10 +22,10 @@ def patch(journal: Journal, target: Target) -> None:
 
 
 def _patch_autocast(journal: Journal, target: Target) -> None:
-    default_dtype = functools.partial(torch._C.get_autocast_dtype, "cuda")
+    has_autocast = torch.amp.is_autocast_available(target.type)
     # Without autocast on the target, a disabled CUDA autocast is a context that does nothing.
-    kind = target.type if torch.amp.is_autocast_available(target.type) else "cuda"
-    works: dict[torch.dtype, bool] = {torch.float32: False}
+    kind = target.type if has_autocast else "cuda"
+    works: dict[torch.dtype, bool] = {torch.float32: has_autocast}
     lock = threading.RLock()
 
     def can_cast(dtype: torch.dtype) -> bool:
@@ -48,11 +48,18 @@ def _patch_autocast(journal: Journal, target: Target) -> None:
         cache_enabled: bool | None = None,
     ) -> None:
         if isinstance(device_type, str) and names_cuda(device_type):
-            device_type, dtype = kind, dtype or default_dtype()
-            enabled = enabled and can_cast(dtype)
-        elif enabled and device_type == target.type:  # As in autocast(x.device.type).
-            enabled = can_cast(dtype or torch.get_autocast_dtype(device_type))
-        original(context, device_type, dtype, enabled, cache_enabled)
+            device_type, dtype = kind, dtype or _cuda_dtype(kind)
+        elif device_type == target.type:  # As in autocast(x.device.type).
+            dtype = dtype or torch._C.get_autocast_dtype(device_type)
+        else:
+            original(context, device_type, dtype, enabled, cache_enabled)
+            return
+        enabled = enabled and can_cast(dtype)
+        if dtype is torch.float32:  # On CUDA this widens half-precision inputs. Elsewhere torch turns it off.
+            original(context, device_type, torch.float16, False, cache_enabled)
+            context.fast_dtype, context._enabled = dtype, enabled
+        else:
+            original(context, device_type, dtype, enabled, cache_enabled)
 
     def decorate(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device_type") == "cuda":
@@ -64,6 +71,11 @@ def _patch_autocast(journal: Journal, target: Target) -> None:
     journal.intercept(torch.amp, "custom_bwd", decorate)
 
 
+def _cuda_dtype(device_type: str) -> torch.dtype:
+    """Return the dtype of the autocast in force, or else CUDA's default, which the target's may not be."""
+    return torch._C.get_autocast_dtype(device_type if torch._C.is_autocast_enabled(device_type) else "cuda")
+
+
 def _patch_autocast_state(journal: Journal, target: Target) -> None:
     is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
 
@@ -71,8 +83,7 @@ def _patch_autocast_state(journal: Journal, target: Target) -> None:
         return is_enabled(target.type if device_type == "cuda" else device_type)
 
     def dtype(original: Function, device_type: str = "cuda") -> Any:
-        # Outside autocast this is CUDA's default, which the target's may not be.
-        return get_dtype(target.type if device_type == "cuda" and is_enabled(target.type) else device_type)
+        return _cuda_dtype(target.type) if device_type == "cuda" else get_dtype(device_type)
 
     # Insiders save and restore these for each kind of device, and must not mix two kinds up.
     journal.intercept(torch, "is_autocast_enabled", enabled, spare_insiders=True)

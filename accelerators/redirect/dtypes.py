@@ -12,7 +12,7 @@ from .journal import Function, Journal
 from .target import Target
 from .tensors import factories
 
-_FROM_DATA = ("tensor", "as_tensor", "asarray")
+FROM_DATA = ("tensor", "as_tensor", "asarray")
 _CONVERSIONS = {
     "bfloat16": torch.bfloat16,
     "cdouble": torch.complex128,
@@ -31,7 +31,7 @@ def patch(journal: Journal, target: Target) -> None:
         return
     for owner, name in factories():
         if name not in ("new", "from_dlpack"):  # They take no dtype.
-            journal.intercept(owner, name, _narrowing_factory(target, name in _FROM_DATA))
+            journal.intercept(owner, name, _narrowing_factory(target, name in FROM_DATA))
 
     def to(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         device, dtype, flags = read_move(tensor, args, kwargs)
@@ -75,7 +75,7 @@ def _narrowing_factory(target: Target, from_data: bool) -> Function:
         template = args[0] if args and isinstance(args[0], torch.Tensor) else None
         device = kwargs.get("device")
         if device is None:
-            device = _default_device() if template is None else template.device
+            device = default_device() if template is None else template.device
         if device is None or not target.lacks_a_dtype(device):
             return original(*args, **kwargs)
         dtype = kwargs.get("dtype")
@@ -90,7 +90,7 @@ def _narrowing_factory(target: Target, from_data: bool) -> Function:
     return make
 
 
-def _default_device() -> torch.device | None:
+def default_device() -> torch.device | None:
     """Unlike get_default_device in some versions, this sees `with torch.device(...)`."""
     if is_dynamo_compiling() or not torch._C._len_torch_function_stack():
         return None

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...utilities.imports import after_import
-from .journal import Function, Journal
+from .journal import Function, Journal, is_installed
 from .target import Target, names_cuda
 
 # Every public function of these modules that has a `device` parameter.
@@ -34,6 +34,8 @@ def _patch_module(journal: Journal, target: Target, module: ModuleType) -> None:
         device = bound.arguments["device"] = target.device(bound.arguments["device"])
         return _moved(original(*bound.args, **bound.kwargs), device)
 
+    if module.__name__ == "kernels" and not is_installed(vars(module)):
+        return
     for name, value in list(vars(module).items()):
         if inspect.isfunction(value) and name[0] != "_" and "device" in inspect.signature(value).parameters:
             journal.intercept(module, name, call)

@@ -14,8 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 Function: TypeAlias = Callable[..., Any]
 
-_KERNEL_PACKAGES = ("bitsandbytes", "kernels", "triton")
-_INSIDERS = frozenset({"torch", __name__.partition(".")[0], *_KERNEL_PACKAGES})
+_INSIDERS = frozenset({"torch", __name__.partition(".")[0], "bitsandbytes", "triton"})
 _ABSENT = object()
 
 
@@ -24,7 +23,14 @@ def is_insider(module_globals: dict[str, Any]) -> bool:
 
     Those must not believe that there is CUDA: they would go on to call its driver.
     """
-    return str(module_globals.get("__name__")).partition(".")[0] in _INSIDERS
+    package = str(module_globals.get("__name__")).partition(".")[0]
+    return package in _INSIDERS or (package == "kernels" and is_installed(module_globals))
+
+
+def is_installed(module_globals: dict[str, Any]) -> bool:
+    """Tell Hugging Face's `kernels` from a program's own module of that name."""
+    path = str(module_globals.get("__file__"))
+    return "site-packages" in path or "dist-packages" in path
 
 
 def asked_by_insider() -> bool:
@@ -86,6 +92,10 @@ class Journal:
         new.__module__ = owner.__module__ if is_method else owner.__name__
         new.__qualname__ = f"{owner.__qualname__}.{name}" if is_method else name
         vars(new)["_redirected"] = True
+        self.keep_scriptable(new, original)
+
+    def keep_scriptable(self, new: object, original: object) -> None:
+        """TorchScript knows its built-in functions and classes by identity."""
         with suppress(AttributeError):  # TorchScript is on its way out of torch.
             scriptable = torch.jit._builtins._get_builtin_table()
             if id(original) in scriptable:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -101,6 +102,11 @@ def _patch_rebuilding(journal: Journal) -> None:
     journal.intercept(torch._utils, "_rebuild_tensor_v3", rebuild_newer_dtype)
     journal.intercept(torch.serialization, "_load", loading(is_old_format=False))
     journal.intercept(torch.serialization, "_legacy_load", loading(is_old_format=True))
+    # `weights_only` calls the functions that were in place when it first ran.
+    with suppress(AttributeError):
+        forget_functions = torch._weights_only_unpickler._get_allowed_globals.cache_clear
+        forget_functions()
+        journal.on_undo(forget_functions)
 
 
 def _patch_saving(journal: Journal, target: Target) -> None:

@@ -57,3 +57,4 @@ def intercept_class(
     bases = (real,) if real.__flags__ & _CAN_BE_A_BASE else ()
     stand_in: type = StandIn(name, bases, {"__module__": owner.__name__, "__doc__": real.__doc__})
     journal.set(owner, name, stand_in)
+    journal.keep_scriptable(stand_in, real)

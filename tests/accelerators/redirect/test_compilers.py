@@ -155,3 +155,13 @@ def test_compiled_code_may_autocast(device):
 
     torch.compiler.reset()
     assert torch.compile(function, backend="eager")(torch.ones(2, 2).cuda()).dtype is torch.float16
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_compiled_code_may_autocast_to_float32(device):
+    def square(x):
+        with torch.autocast("cuda", torch.float32):
+            return x @ x
+
+    x = torch.full((2, 2), 300.0, device="cuda", dtype=torch.float16)
+    assert torch.compile(square, backend="aot_eager")(x).tolist() == [[180_000] * 2] * 2

@@ -78,6 +78,15 @@ def test_an_integer_is_a_cuda_device(device):
         torch.device(-1)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_can_make_a_device(device):
+    def to_host(x):
+        return x.to(torch.device("cpu"))
+
+    assert torch.jit.script(to_host)(torch.ones(1).cuda()).device.type == "cpu"
+
+
 def test_a_device_in_a_checkpoint(device):
     torch.save(torch.device(0), "device.pt")
     assert torch.load("device.pt", weights_only=True) == torch.device("cuda:0")

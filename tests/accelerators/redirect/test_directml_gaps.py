@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from anydevice.accelerators import redirect_cuda
+
 pytestmark = [pytest.mark.every_torch, pytest.mark.parametrize("target", ["directml"])]
 
 
@@ -16,6 +18,22 @@ def test_a_copy_to_the_cpu_casts(device):
     x = torch.tensor([1.5]).cuda()
     assert x.to("cpu", torch.bfloat16).dtype is torch.bfloat16
     assert x.to(torch.zeros(1, dtype=torch.int64)).tolist() == [1]
+    assert x.type(torch.LongTensor).tolist() == x.type("torch.IntTensor").tolist() == [1]
+    assert x.type(torch.int64).device == device and x.type().endswith("FloatTensor")
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:torch.asarray")
+@pytest.mark.parametrize("where", ["cpu", "cuda:0", 1])
+def test_a_tensor_made_from_another_has_its_values(device, where):
+    x, template = torch.tensor([1.5, 2.5, 3.5]).cuda(), torch.zeros(1, dtype=torch.int64, device=where)
+    made = [template.new_tensor(x), x.new_tensor(x, dtype=torch.int64, device=where)]
+    made.append(torch.tensor(data=x, dtype=torch.int64, device=where))
+    for factory in (torch.tensor, torch.as_tensor, torch.asarray):
+        made.append(factory(x, dtype=torch.int64, device=where))
+    with torch.device(template.device):
+        made.append(torch.as_tensor(x, dtype=torch.int64))
+    assert [(each.device, each.tolist()) for each in made] == [(template.device, [1, 2, 3])] * 7
+    assert torch.as_tensor(x) is x
 
 
 def test_a_copy_into_a_tensor_elsewhere_writes_to_it(device):
@@ -24,13 +42,8 @@ def test_a_copy_into_a_tensor_elsewhere_writes_to_it(device):
         whole, part = nn.Parameter(torch.zeros(3, device=where)), torch.zeros(5, device=where)
         whole.data.copy_(x)
         part[1:4] = x
-        assert (
-            whole.tolist()
-            == part.tolist()[1:4]
-            == x.to(where).tolist()
-            == x.type_as(part).tolist()
-            == [1, 2, 3]
-        )
+        assert whole.tolist() == part.tolist()[1:4] == [1, 2, 3]
+        assert x.to(where).tolist() == x.type_as(part).tolist() == [1, 2, 3]
 
 
 def test_gradients_cross_from_one_adapter_to_another(device):
@@ -41,11 +54,8 @@ def test_gradients_cross_from_one_adapter_to_another(device):
 
 def test_every_tensor_has_an_index(device):
     x = torch.ones(3).cuda()
-    assert (x + torch.ones(3, device=x.device.type) + x.new([1, 2, 3]) + x.new(3).zero_()).tolist() == [
-        3,
-        4,
-        5,
-    ]
+    total = x.new(x) + torch.ones(3, device=x.device.type) + x.new([1, 2, 3]) + x.new(3).zero_()
+    assert total.tolist() == [3, 4, 5]
 
 
 def test_a_weight_moves_through_its_data(device):
@@ -83,3 +93,12 @@ def test_memory_is_counted_without_tiles_or_storages(device):
     block = torch.ones(1001, device="cuda")
     views = [block[1:], block[2:]]
     assert torch.cuda.memory_allocated() - start == views[0]._base.nbytes == 4004
+
+
+@pytest.mark.filterwarnings("ignore:.*has no float8")
+def test_float8_loads_onto_the_device_after_an_earlier_load(target, accelerator):
+    torch.save(torch.ones(3).to(torch.float8_e4m3fn), "weights.pt")
+    torch.load("weights.pt", weights_only=True)
+    with redirect_cuda(target):
+        loaded = torch.load("weights.pt", "cuda:0", weights_only=True)
+    assert (loaded.device, loaded.tolist()) == (accelerator.device(0), [1, 1, 1])

@@ -1,3 +1,6 @@
+import sys
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -27,3 +30,11 @@ def test_safetensors_load_onto_cuda(device, tmp_path):
     for spelling in ("cuda", "cuda:0", 0):
         weight = files.load_file(tmp_path / "model.safetensors", device=spelling)["weight"]
         assert (weight.device, weight.tolist()) == (device, [1, 1])
+
+
+def test_a_programs_own_kernels_module_sees_cuda(device, tmp_path, monkeypatch):
+    source = "import torch\ndef look(x, device): return torch.cuda.is_available(), x.is_cuda, device\n"
+    (tmp_path / "kernels.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+    assert import_module("kernels").look(torch.ones(1).cuda(), "cuda") == (True, True, "cuda")
