@@ -66,6 +66,10 @@ class _Stream:
         self.priority = priority
         self._entered: list[_StreamContext] = []
 
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0  # One queue has one priority.
+
     def wait_event(self, event: _Event) -> None:
         pass
 

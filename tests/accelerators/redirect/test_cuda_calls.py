@@ -138,6 +138,7 @@ def test_generator_is_still_a_class(device):
 def test_streams_and_events(device):
     default, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
     assert default is torch.cuda.default_stream() and side.device == device
+    assert torch.cuda.Stream.priority_range() == (0, 0)
     with torch.cuda.stream(side), torch.cuda.stream(None):
         assert torch.cuda.current_stream() is side
         event = side.record_event()
