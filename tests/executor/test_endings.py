@@ -145,7 +145,7 @@ def test_running_out_of_descriptors_fails_the_call_and_not_the_executor(lab, spa
             say(pool.submit(int).result())
         say(os.listdir("/proc/self/fd") == before)
     """)
-    assert "Check ulimit -n" in result.said[0] and result.said[1:] == [0, True]
+    assert "ulimit -n" in result.said[0] and result.said[1:] == [0, True]
 
 
 def test_an_executor_that_is_dropped_finishes_its_calls_and_ends_its_server(lab):

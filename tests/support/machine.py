@@ -29,7 +29,9 @@ needs_cuda_torch = pytest.mark.skipif(
 PRELUDE = f"""
 import json, os, subprocess, sys, time, warnings
 from anydevice.utilities import *
-from anydevice.utilities.api import list_devices, release_devices, reserve_devices
+import anydevice
+if "reserve_devices" in dir(anydevice):  # The first release has none of these.
+    from anydevice import list_devices, release_devices, reserve_devices
 JOB = [sys.executable, {JOB!r}]
 QUIET = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 def say(value):

@@ -38,19 +38,14 @@ class Use(NamedTuple):
 
 def judge_use(device: Device, context: OwnContext | None = None, kin: Collection[int] = ()) -> Use:
     """Leave out what the desktop, the caller and the processes in `kin` use."""
-    own_pid = context.pid if context else None
     listed = {process.pid: process.memory or 0 for process in device.processes}
     own = (listed.get(context.pid) or _CONTEXT_MEMORY + (context.torch_memory or 0)) if context else 0
-    kin_memory = sum(listed.get(pid, 0) for pid in kin if pid != own_pid)
-    jobs = [job for job in jobs_on(device) if job.pid != own_pid and job.pid not in kin]
-    if context and own_pid not in listed and (_used_by_programs(device) is not None or len(jobs) == 1):
-        jobs = []  # In a container, one of these is the caller under its host pid. Go by the total.
-
+    kin = set(kin) - {context.pid} if context else kin
+    kin_memory = sum(listed.get(pid, 0) for pid in kin)
+    jobs = _jobs_of_others(device, context, kin)
     others = _memory_of_others(device, jobs, excused=own + kin_memory)
     in_use = bool(jobs) or others > _NOISE
-    # Load lags a job's end and belongs to no one process, so it counts only where a job can explain it.
-    may_be_a_job = bool(jobs) if drives_desktop(device) else in_use or _used_by_programs(device) is None
-    is_loaded = may_be_a_job and not own and not kin_memory and (device.load or 0) >= _BUSY_LOAD
+    is_loaded = not (own or kin_memory) and _is_loaded_by_a_job(device, bool(jobs), in_use)
     if device.exclusive and not context and (in_use or kin_memory):
         level = Level.LOCKED
     elif others > _BUSY_MEMORY or is_loaded:
@@ -58,6 +53,22 @@ def judge_use(device: Device, context: OwnContext | None = None, kin: Collection
     else:
         level = Level.LIGHT if in_use else Level.IDLE
     return Use(level, others, own, kin_memory)
+
+
+def _jobs_of_others(device: Device, context: OwnContext | None, kin: Collection[int]) -> list[DeviceProcess]:
+    jobs = [job for job in jobs_on(device) if job.pid not in kin]
+    if context is None:
+        return jobs
+    if any(process.pid == context.pid for process in device.processes):
+        return [job for job in jobs if job.pid != context.pid]
+    # In a container, one of these is the caller under its host pid. Go by the total, if there is one.
+    return [] if _used_by_programs(device) is not None or len(jobs) == 1 else jobs
+
+
+def _is_loaded_by_a_job(device: Device, has_jobs: bool, in_use: bool) -> bool:
+    """Load lags a job's end and belongs to no one process, so it counts only where a job can explain it."""
+    may_be_a_job = has_jobs if drives_desktop(device) else in_use or _used_by_programs(device) is None
+    return may_be_a_job and (device.load or 0) >= _BUSY_LOAD
 
 
 def looks_used(device: Device) -> bool:

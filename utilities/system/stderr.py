@@ -28,7 +28,7 @@ class BestEffortStderr:
             return True
         try:
             return os.tcgetpgrp(_STDERR) == os.getpgrp()
-        except OSError:  # It is not this session's terminal, so no prompt of ours is on it.
+        except OSError:  # It is not the controlling terminal, so no prompt of ours is on it.
             return True
 
     def columns(self) -> int:

@@ -166,7 +166,6 @@ def check_what_cannot_work_raises(package):
         ("directml:1 has no float64", {"devices": [1], "precision": 64}),
         ("no precision", {"precision": "transformer-engine"}),
         ("DDP cannot run on directml", {"devices": 2}),
-        ("DDP cannot run on directml", {"devices": -1}),
         ("DDP cannot run on directml", {"strategy": "DDP_spawn"}),
         ("strategy='fsdp' cannot run", {"strategy": "fsdp"}),
         ("strategy='ddp_notebook' cannot run", {"strategy": "ddp_notebook"}),

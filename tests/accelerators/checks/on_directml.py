@@ -157,7 +157,7 @@ def check_another_plugins_device_is_not_directml():
     hostdevice.install()
     assert not DirectMLAccelerator().owns("privateuseone:0")
     with pytest.raises(AcceleratorUnavailableError, match="Another torch plug-in"):
-        get_accelerator("privateuseone:0")
+        get_accelerator("directml")
     assert "torch_directml" not in sys.modules
 
 

@@ -139,7 +139,7 @@ def test_nvml_without_cuda_names_the_missing_library(machine):
 def test_on_windows_no_remedy_names_linuxs_tools(machine):
     as_on_windows = """
         from anydevice.utilities.system import host
-        host.IS_WINDOWS = True
+        host.IS_WINDOWS, host.SYSTEM_LOG = True, "the Event Viewer"
         from anydevice.utilities.vendors.nvidia.problems import without_nvml
         say([without_nvml({"error": "it failed", "not_loaded": flag}, {}).text for flag in (True, False)])
     """
