@@ -169,7 +169,7 @@ def check_what_cannot_work_raises(package):
         ("DDP cannot run on directml", {"strategy": "DDP_spawn"}),
         ("strategy='fsdp' cannot run", {"strategy": "fsdp"}),
         ("strategy='ddp_notebook' cannot run", {"strategy": "ddp_notebook"}),
-        ("3 directml devices", {"devices": 3}),
+        ("directml shows only 2 devices", {"devices": 3}),
         ("not both", {"precision": 16, "plugins": plugins.Precision()}),
         ("would run in float32", {"plugins": plugins.MixedPrecision("bf16-mixed", "cuda")}),
         ("each node would train alone", {"options": {"num_nodes": 2}}),

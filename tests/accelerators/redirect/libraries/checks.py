@@ -51,8 +51,7 @@ def lightning_knows_a_full_device(device):
 
 def triton_finds_no_driver(device):
     """whisper and others fall back on this error. Told of CUDA, Triton fails an assertion instead."""
-    import triton
-
+    triton = pytest.importorskip("triton", "3.1")  # Version 3.0 assumes an NVIDIA driver on any machine.
     with pytest.raises(RuntimeError, match="0 active drivers"):
         triton.runtime.driver.active.get_current_device()
 
