@@ -24,7 +24,10 @@ def is_insider(module_globals: dict[str, Any]) -> bool:
     Those must not believe that there is CUDA: they would go on to call its driver.
     """
     package = str(module_globals.get("__name__")).partition(".")[0]
-    return package in _INSIDERS or (package == "kernels" and is_installed(module_globals))
+    if package in _INSIDERS or (package == "kernels" and is_installed(module_globals)):
+        return True
+    # Older versions of Triton load their back ends by file, under names of their own.
+    return "/triton/backends/" in str(module_globals.get("__file__"))
 
 
 def is_installed(module_globals: dict[str, Any]) -> bool:

@@ -51,7 +51,8 @@ def lightning_knows_a_full_device(device):
 
 def triton_finds_no_driver(device):
     """whisper and others fall back on this error. Told of CUDA, Triton fails an assertion instead."""
-    triton = pytest.importorskip("triton", "3.1")  # Version 3.0 assumes an NVIDIA driver on any machine.
+    import triton
+
     with pytest.raises(RuntimeError, match="0 active drivers"):
         triton.runtime.driver.active.get_current_device()
 
