@@ -38,7 +38,7 @@ def python(code):
 def seconds(command, env):
     command = fleetsim.wrapped(command, env)
     began = time.perf_counter()
-    subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, env=env, check=True, capture_output=True)
     return time.perf_counter() - began
 
 

@@ -20,7 +20,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import pynvml
 from harness import JOB, fleetsim
 
 import anydevice
@@ -65,7 +64,7 @@ class Job:
 def stage(folder):
     """Copy all that a job needs to where any user can read it, and return the job's environment."""
     shutil.copytree(anydevice.__path__[0], folder / "anydevice")
-    for file in (pynvml.__file__, JOB, *fleetsim.build().iterdir()):
+    for file in (JOB, *fleetsim.build().iterdir()):
         shutil.copy(file, folder)
     env = fleetsim.environment(FLEET, folder / "state")
     for name in ("ledger", "events.jsonl"):

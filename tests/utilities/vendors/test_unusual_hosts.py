@@ -1,9 +1,7 @@
 import os
 import signal
-from pathlib import Path
 
 import fleetsim
-import pynvml
 import pytest
 from machine import is_running, until
 
@@ -163,8 +161,8 @@ def test_without_nvml_a_reserved_gpu_is_left_in_peace_and_a_budget_still_fits(ma
     assert box.ask("reserve_cuda_devices(budget='20G').devices") == [0]
 
 
-def test_an_outdated_pynvml_is_named_and_worked_around(machine):
+def test_an_outdated_pynvml_does_no_harm(machine):
     box = machine("busy-lab", ANYDEVICE_DRIVER_TIMEOUT="1h")
-    (box.folder / "pynvml.py").write_text(Path(pynvml.__file__).read_text() + "\ndel nvmlMemory_v2\n")
+    (box.folder / "pynvml.py").write_text("raise ImportError")
     result = box.python("say(find_usable_cuda_devices(2))")
-    assert result.said == [[5, 7]] and "reinstall nvidia-ml-py" in result.stderr
+    assert (result.said, result.stderr) == ([[5, 7]], "")

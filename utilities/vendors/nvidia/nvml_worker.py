@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import time
 
-import pynvml
-
 TYPE_CHECKING = False  # Importing typing would add half to this child's start.
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -13,9 +11,12 @@ if TYPE_CHECKING:
 
     Fields = dict[str, Any]
 
+if TYPE_CHECKING or __package__:
+    from . import nvml_library as library
+else:
+    import nvml_library as library  # A bare worker runs outside the package.
+
 _MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
-_P2P_NVLINK = 2  # Some releases of nvidia-ml-py define this constant as a tuple.
-_RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older releases lack.
 # The actions that NVIDIA wants taken before new work starts. The other, 5, is about links between machines.
 _RECOVERIES = {
     1: "a reset (nvidia-smi -r)",
@@ -33,18 +34,21 @@ def work(request: Fields) -> Iterator[Fields]:
     The request may hold `only` (indices), `usage` (false to stop early) and `repeat` (seconds).
     """
     try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError as error:
+        nvml = library.Nvml()
+        nvml.call("InitWithFlags", 0)
+        count = nvml.number("DeviceGetCount_v2")
+    except OSError as error:
+        yield {"error": str(error), "absent": True}
+        return
+    except library.NvmlError as error:
         yield {
             "error": str(error),
-            "absent": error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
-            "not_loaded": error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
-            "mismatch": error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+            "not_loaded": error.code == library.ERROR_DRIVER_NOT_LOADED,
+            "mismatch": error.code == library.ERROR_LIB_RM_VERSION_MISMATCH,
         }
         return
     yield {"count": count}
-    reader = _Reader(pynvml)
+    reader = _Reader(nvml)
     found = {}
     for index in request.get("only", range(count)):
         found[index] = reader.identify(index)
@@ -63,54 +67,56 @@ def work(request: Fields) -> Iterator[Fields]:
         time.sleep(request["repeat"])
 
 
+def _optional(query: Callable[..., Any], *arguments: object, **options: int) -> Any:
+    """Return None for what this board, driver or container does not tell."""
+    try:
+        return query(*arguments, **options)
+    except (library.NvmlError, UnicodeDecodeError):  # Some WSL drivers garble the name.
+        return None
+
+
+def _fault(error: library.NvmlError) -> str:
+    if error.code == library.ERROR_NO_PERMISSION:
+        return "forbidden: this user may not open it; check its permissions (on Linux, /dev/nvidia*)"
+    return f"lost ({error}); it needs a reset or a reboot"
+
+
 class _Reader:
-    def __init__(self, pynvml: Any) -> None:
-        self.nvml = pynvml
+    def __init__(self, nvml: library.Nvml) -> None:
+        self.nvml = nvml
         # This asks libcuda, without starting it, so None may mean that there is no such library.
-        self.cuda_version = self.optional(pynvml.nvmlSystemGetCudaDriverVersion_v2)
-
-    def optional(self, query: Callable[..., Any], *arguments: object) -> Any:
-        """Return None for what this board, driver or container does not tell."""
-        try:
-            return query(*arguments)
-        except (self.nvml.NVMLError, UnicodeDecodeError):  # Some WSL drivers garble the name.
-            return None
-
-    def fault(self, error: Any) -> str:
-        if error.value == self.nvml.NVML_ERROR_NO_PERMISSION:
-            return "forbidden: this user may not open it; check its permissions (on Linux, /dev/nvidia*)"
-        return f"lost ({error}); it needs a reset or a reboot"
+        self.cuda_version = _optional(nvml.number, "SystemGetCudaDriverVersion_v2")
 
     def identify(self, index: int) -> list[tuple[Any, Fields]]:
         """Return the handle and description of a GPU, and then of its MIG instances."""
         nvml = self.nvml
         try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            uuid = nvml.nvmlDeviceGetUUID(handle)
-        except nvml.NVMLError as error:
-            return [(None, {"number": index, "fault": self.fault(error)})]
-        pci = self.optional(nvml.nvmlDeviceGetPciInfo, handle)
+            handle = nvml.handle("DeviceGetHandleByIndex_v2", index)
+            uuid = nvml.text("DeviceGetUUID", handle)
+        except library.NvmlError as error:
+            return [(None, {"number": index, "fault": _fault(error)})]
+        pci = _optional(nvml.filled, "DeviceGetPciInfo_v3", library.PciInfo(), handle)
         shared = {
             "number": index,
             "bus": pci and (pci.domain, pci.bus, pci.device),
-            "chip": (pci and pci.pciDeviceId, self.optional(nvml.nvmlDeviceGetNumGpuCores, handle)),
+            "chip": (pci and pci.pciDeviceId, _optional(nvml.number, "DeviceGetNumGpuCores", handle)),
             "cuda_version": self.cuda_version,
-            "capability": self.optional(nvml.nvmlDeviceGetCudaComputeCapability, handle),
-            "mode": _MODES.get(self.optional(nvml.nvmlDeviceGetComputeMode, handle), "default"),
+            "capability": _optional(nvml.numbers, "DeviceGetCudaComputeCapability", handle, count=2),
+            "mode": _MODES.get(_optional(nvml.number, "DeviceGetComputeMode", handle), "default"),
         }
-        partitioned = bool((self.optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0])
-        name = self.optional(nvml.nvmlDeviceGetName, handle)
-        parts = [(handle, {**shared, "id": uuid, "name": name, "mig": partitioned})]
-        slots = partitioned and self.optional(nvml.nvmlDeviceGetMaxMigDeviceCount, handle)
+        partitioned = bool((_optional(nvml.numbers, "DeviceGetMigMode", handle, count=2) or [0])[0])
+        name = _optional(nvml.text, "DeviceGetName", handle)
+        parts: list[tuple[Any, Fields]] = [(handle, {**shared, "id": uuid, "name": name, "mig": partitioned})]
+        slots = partitioned and _optional(nvml.number, "DeviceGetMaxMigDeviceCount", handle)
         for slot in range(slots or 0):
-            instance = self.optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
-            if instance and (own_uuid := self.optional(nvml.nvmlDeviceGetUUID, instance)):
-                ids = nvml.nvmlDeviceGetGpuInstanceId, nvml.nvmlDeviceGetComputeInstanceId
+            instance = _optional(nvml.handle, "DeviceGetMigDeviceHandleByIndex", handle, slot)
+            if instance and (own_uuid := _optional(nvml.text, "DeviceGetUUID", instance)):
+                ids = "DeviceGetGpuInstanceId", "DeviceGetComputeInstanceId"
                 fields = {
                     "id": own_uuid,
-                    "name": self.optional(nvml.nvmlDeviceGetName, instance),
+                    "name": _optional(nvml.text, "DeviceGetName", instance),
                     "parent": uuid,
-                    "instance": "/".join(str(self.optional(query, instance)) for query in ids),
+                    "instance": "/".join(str(_optional(nvml.number, query, instance)) for query in ids),
                 }
                 parts.append((instance, shared | fields))
         return parts
@@ -123,13 +129,12 @@ class _Reader:
         return [{**fields, **health, **self.usage(handle), "measured": True} for handle, fields in parts]
 
     def usage(self, handle: Any) -> Fields:
-        nvml = self.nvml
-        rates = self.optional(nvml.nvmlDeviceGetUtilizationRates, handle)
-        display = self.optional(nvml.nvmlDeviceGetDisplayActive, handle)
-        drawing = self.processes(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
-        computing = self.processes(nvml.nvmlDeviceGetComputeRunningProcesses, handle)
+        rates = _optional(self.nvml.filled, "DeviceGetUtilizationRates", library.Utilization(), handle)
+        display = _optional(self.nvml.number, "DeviceGetDisplayActive", handle)
+        drawing = self.processes("DeviceGetGraphicsRunningProcesses_v3", handle)
+        computing = self.processes("DeviceGetComputeRunningProcesses_v3", handle)
         if computing:  # One may be the server of the Multi-Process Service, whose clients are listed apart.
-            computing |= self.processes(nvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)
+            computing |= self.processes("DeviceGetMPSComputeRunningProcesses_v3", handle)
         return {
             **self.memory(handle),
             "load": rates and rates.gpu,
@@ -140,29 +145,31 @@ class _Reader:
             ],
         }
 
-    def processes(self, query: Callable[..., Any], handle: Any) -> dict[int, int | None]:
+    def processes(self, query: str, handle: Any) -> dict[int, int | None]:
         """Return each listed process's memory. Windows and WSL give all ones for "unknown"."""
-        listed = {process.pid: process.usedGpuMemory for process in self.optional(query, handle) or ()}
-        return {pid: None if memory is None or memory >= 2**63 else memory for pid, memory in listed.items()}
+        listed = _optional(self.nvml.processes, query, handle) or ()
+        return {each.pid: each.usedGpuMemory if each.usedGpuMemory < 2**63 else None for each in listed}
 
     def memory(self, handle: Any) -> Fields:
         nvml = self.nvml
         try:
             # Version 1, all that older drivers have, counts the driver's own reserve as used.
-            info = self.optional(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
-            info = info or nvml.nvmlDeviceGetMemoryInfo(handle)
-        except nvml.NVMLError as error:
-            if error.value == nvml.NVML_ERROR_NOT_SUPPORTED:
+            info = _optional(
+                nvml.filled, "DeviceGetMemoryInfo_v2", library.MemoryV2(library.MEMORY_V2), handle
+            )
+            info = info or nvml.filled("DeviceGetMemoryInfo", library.Memory(), handle)
+        except library.NvmlError as error:
+            if error.code == library.ERROR_NOT_SUPPORTED:
                 return {"unified": True}
-            return {} if error.value == nvml.NVML_ERROR_NO_PERMISSION else {"fault": self.fault(error)}
+            return {} if error.code == library.ERROR_NO_PERMISSION else {"fault": _fault(error)}
         return {"total": info.total, "used": info.used, "free": info.free}
 
     def health(self, handle: Any) -> Fields:
         nvml = self.nvml
-        counter = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-        errors = self.optional(nvml.nvmlDeviceGetTotalEccErrors, handle, *counter)
-        rows = self.optional(nvml.nvmlDeviceGetRemappedRows, handle)
-        pending = rows[2] if rows else self.optional(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
+        counter = library.MEMORY_ERROR_TYPE_UNCORRECTED, library.VOLATILE_ECC
+        errors = _optional(nvml.counter, "DeviceGetTotalEccErrors", handle, *counter)
+        rows = _optional(nvml.numbers, "DeviceGetRemappedRows", handle, count=4)
+        pending = rows[2] if rows else _optional(nvml.number, "DeviceGetRetiredPagesPendingStatus", handle)
         if rows and rows[3]:
             return {"fault": "its memory could not be repaired; it needs service"}
         if errors and pending:
@@ -174,16 +181,16 @@ class _Reader:
         return {}
 
     def recovery(self, handle: Any) -> str | None:
-        fields = self.optional(self.nvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
-        is_told = fields and fields[0].nvmlReturn == self.nvml.NVML_SUCCESS
-        return _RECOVERIES.get(fields[0].value.uiVal) if is_told else None
+        asked = library.FieldValue(library.FI_DEV_GET_GPU_RECOVERY_ACTION)
+        field = _optional(self.nvml.filled, "DeviceGetFieldValues", asked, handle, 1)
+        return _RECOVERIES.get(field.value[0]) if field and not field.nvmlReturn else None
 
     def link(self, a: Any, b: Any) -> str:
         """Return the name of a member of `Link`."""
-        nvml = self.nvml
-        if self.optional(nvml.nvmlDeviceGetP2PStatus, a, b, _P2P_NVLINK) == nvml.NVML_P2P_STATUS_OK:
+        status = _optional(self.nvml.number, "DeviceGetP2PStatus", a, b, library.P2P_CAPS_INDEX_NVLINK)
+        if status == library.P2P_STATUS_OK:
             return "DIRECT"
-        level = self.optional(nvml.nvmlDeviceGetTopologyCommonAncestor, a, b)
-        if level is None or level >= nvml.NVML_TOPOLOGY_SYSTEM:
+        level = _optional(self.nvml.number, "DeviceGetTopologyCommonAncestor", a, b)
+        if level is None or level >= library.TOPOLOGY_SYSTEM:
             return "FAR"
-        return "PCIE_SWITCH" if level <= nvml.NVML_TOPOLOGY_MULTIPLE else "NUMA_NODE"
+        return "PCIE_SWITCH" if level <= library.TOPOLOGY_MULTIPLE else "NUMA_NODE"

@@ -101,11 +101,8 @@ def without_nvml(nvml: Message, cuda: Message) -> Problem:
     return Problem(ProblemKind.ABSENT, text)
 
 
-def outdated_pynvml(cause: str) -> str:
-    return (
-        f"NVML could not be read ({cause}), so load and processes are unknown. "
-        "Uninstall any old pynvml or nvidia-ml-py3, and reinstall nvidia-ml-py."
-    )
+def unreadable_nvml(cause: str) -> str:
+    return f"NVML could not be read ({cause}), so load and processes are unknown. See what nvidia-smi says."
 
 
 def _masked(mask: str, flaw: str | None) -> Problem:

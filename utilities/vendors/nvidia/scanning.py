@@ -110,5 +110,5 @@ def _without_nvml(started: StartedCuda | None, failure: Message) -> Inventory:
     devices = _numbered([], {fields["id"]: fields for fields in answer.get("devices", ())}, set())
     if not devices:
         return Inventory(problem=problems.without_nvml(failure, answer))
-    warnings = [problems.outdated_pynvml(failure["error"])] if failure.get("raised") else []
+    warnings = [problems.unreadable_nvml(failure["error"])] if failure.get("raised") else []
     return Inventory(devices, contexts=started.contexts if started else {}, warnings=warnings)

@@ -1,0 +1,45 @@
+"""Our part of nvml.h, against NVIDIA's own binding."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import pynvml
+import pytest
+
+from anydevice.utilities.vendors.nvidia import nvml_library, nvml_worker
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (nvml_library.PciInfo, pynvml.nvmlPciInfo_t),
+        (nvml_library.Memory, pynvml.c_nvmlMemory_t),
+        (nvml_library.MemoryV2, pynvml.c_nvmlMemory_v2_t),
+        (nvml_library.Utilization, pynvml.c_nvmlUtilization_t),
+        (nvml_library.ProcessInfo, pynvml.c_nvmlProcessInfo_v3_t),
+        (nvml_library.FieldValue, pynvml.c_nvmlFieldValue_t),
+    ],
+)
+def test_structures(ours, theirs):
+    def layout(kind):
+        fields = {name: getattr(kind, name) for name, _ in kind._fields_}
+        return {name: (field.offset, field.size) for name, field in fields.items()}, ctypes.sizeof(kind)
+
+    assert layout(ours) == layout(theirs)
+
+
+def test_constants():
+    ours = {
+        name: value for name, value in vars(nvml_library).items() if name.isupper() and type(value) is int
+    }
+    assert ours.pop("MEMORY_V2") == pynvml.nvmlMemory_v2
+    theirs = {name: getattr(pynvml, f"NVML_{name}") for name in ours}
+    # A stray comma makes a tuple of one constant in some releases.
+    assert ours == {name: value[0] if isinstance(value, tuple) else value for name, value in theirs.items()}
+
+
+def test_every_function_is_one_that_the_binding_calls():
+    called = set(re.findall(r'"((?:Device|System|Init)\w+)"', Path(nvml_worker.__file__).read_text()))
+    known = set(re.findall(r'_nvmlGetFunctionPointer\("nvml(\w+)"', Path(pynvml.__file__).read_text()))
+    assert len(called) > 20 and called <= known
