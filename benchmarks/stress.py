@@ -7,6 +7,7 @@ or a job that was left alone did not finish.
 
 import argparse
 import contextlib
+import math
 import os
 import pty
 import random
@@ -53,6 +54,7 @@ class Job:
     in_two_steps: bool
     is_blocked: bool
     killed: bool = False
+    ended: float = math.inf
 
     def send(self, number):
         self.killed |= number == signal.SIGKILL
@@ -114,12 +116,15 @@ def launch(chance, python, users, env, log, stopped_terminal, running):
 
 def overbookings(jobs, state):
     """Return the contexts, a probe's too, that were made beside a job that they may not share with."""
-    budgets = {job.process.pid: job.budget or 100 for job in jobs}
-    return [
-        event
-        for event in fleetsim.events(state, "ctxCreate")
-        if budgets.get(event["pid"], 1) + sum(budgets.get(pid, 0) for pid in event["others"]) > 100
-    ]
+
+    def is_overbooked(event):
+        # A long run uses every pid, so a probe may have that of a job which ran at another time.
+        alive = {
+            job.process.pid: job.budget or 100 for job in jobs if job.began <= event["time"] <= job.ended
+        }
+        return alive.get(event["pid"], 1) + sum(alive.get(pid, 0) for pid in event["others"]) > 100
+
+    return list(filter(is_overbooked, fleetsim.events(state, "ctxCreate")))
 
 
 def stress(count, chance, folder):
@@ -139,6 +144,7 @@ def stress(count, chance, folder):
                     longest = max(longest, time.monotonic() - job.began)
                     if job.process.poll() is not None:
                         running.remove(job)
+                        job.ended = time.monotonic()
                         outlived += has_claim(ledger, job)
                     elif job.signals and job.signals[0][0] <= time.monotonic():
                         job.send(job.signals.pop(0)[1])
@@ -155,6 +161,8 @@ def stress(count, chance, folder):
     print(f"{two_steps} in two steps, {blocked} with a stopped terminal.")
     print(f"overbooked: {len(overbooked)}, claims that outlived their job: {outlived}, ", end="")
     print(f"starved or failed: {len(failed)}, longest from start to end: {longest:.1f} s")
+    for event in overbooked:
+        print(event)
     if failed:
         print(
             *(
