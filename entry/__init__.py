@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .utilities.lazy import exporter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accelerator",

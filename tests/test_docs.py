@@ -1,4 +1,4 @@
-"""Run the manual's `python` and `sh` blocks, on a simulated machine that has CUDA and DirectML."""
+"""Run the manual's examples, check what they print, and follow its links."""
 
 import os
 import re
@@ -6,39 +6,54 @@ import sys
 from pathlib import Path
 
 import hostdevice
+import manual
 import pytest
-from machine import ROOT
+from machine import ROOT, needs_cuda_torch
 
-from anydevice.utilities.system.host import torch_build
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SETS_UP = re.compile(r"pip install|^\. \.venv|^pytest|^tox")  # CI runs the README's test command itself.
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def snippets():
+def sessions():
     for page in PAGES:
-        blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-        for number, (language, code) in enumerate(blocks):
-            if code := "\n".join(line for line in code.splitlines() if not SETS_UP.search(line)):
-                yield pytest.param(language, code, id=f"{page.name}-{number}")
+        for number, session in enumerate(manual.sessions(page)):
+            marks = [needs_cuda_torch] if session.machine.endswith(" with torch") else []
+            yield pytest.param(session, id=f"{page.relative_to(ROOT)}-{number}", marks=marks)
 
 
-@pytest.mark.parametrize(("language", "code"), list(snippets()))
-def test_snippet(machine, language, code):
-    box = machine("idle-8xh100", cudart=True, ANYDEVICE_ACCELERATOR="cpu")  # Simulated GPUs run no kernels.
-    directml = hostdevice.environment()
-    directml["LD_LIBRARY_PATH"] += os.pathsep + box.env["LD_LIBRARY_PATH"]
-    box.env |= directml | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    if "doctor" in code and not (torch_build().cuda or "").startswith("13."):
-        pytest.skip("the simulated runtime serves only a CUDA 13 build of torch")
-    (box.folder / "tests").symlink_to(ROOT / "tests")
-    for name in ("train.py", "torch_npu.py"):
-        (box.folder / name).touch()
-    result = box.run(*([sys.executable, "-c"] if language == "python" else ["bash", "-ec"]), code)
-    assert result.returncode == 0, result.stdout + result.stderr
+def boot(machine, name):
+    if name not in ("cpu", "directml"):
+        return machine(name.removesuffix(" with torch"), cudart=name.endswith(" with torch"))
+    box = machine("no-driver")
+    if name == "directml":
+        box.env |= hostdevice.environment()
+    return box
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("session", list(sessions()))
+def test_examples_print_what_the_page_shows(machine, session):
+    box = boot(machine, session.machine)
+    box.env |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "COLUMNS": "100"}
+    box.env["PYTHONUNBUFFERED"] = "1"  # As on a terminal, stdout and stderr then come in order.
+    for folder in ("examples", "tests"):
+        (box.folder / folder).symlink_to(ROOT / folder)
+    manual.check(session, box)
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "is_match"),
+    [
+        ("5,7\n", "5,7\n", True),
+        ("5,7\n", "5,6\n", False),
+        ("", "a warning\n", False),
+        ("a.py  pid 1\n...\nend\n", "a.py pid 23456\nmore\nlines\nend\n", True),
+        ("first\n...\n", "other\nfirst\n", False),
+    ],
+)
+def test_only_the_output_shown_is_accepted(shown, printed, is_match):
+    assert manual.matches(shown, printed) is is_match
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page

@@ -1,0 +1,84 @@
+"""Read a page of the manual as sessions at a shell, and run them. tests/README.md gives the rules."""
+
+import getpass
+import re
+import shlex
+from typing import NamedTuple
+
+_PIECE = re.compile(r"^<!-- machine: ([^\n]+?) -->$|^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+_FILE_NAME = re.compile(r"# ([\w./-]+\.\w+)\n")
+_END_OF_STEP = "\x1e"
+# What differs from run to run, so that the manual can still show real output.
+_PASSING = {
+    r"\bpid \d+": "pid N",
+    r'("(?:pid|holder|since|created|expires)": )[\d.]+': r"\1N",
+    r"\b(for|after) \d+ s\b": r"\1 N s",
+    rf"\b(?:root|{re.escape(getpass.getuser())})\b": "USER",
+    r"\s+": " ",
+}
+
+
+class Step(NamedTuple):
+    command: str
+    shown: str  # Its output, as the page has it.
+
+
+class Session(NamedTuple):
+    machine: str
+    steps: list[Step]
+
+
+def sessions(page):
+    found, follows_script = [], False
+    for machine, language, text in _PIECE.findall(page.read_text()):
+        is_script = language == "python" and not _FILE_NAME.match(text)
+        if machine:
+            found.append(Session(machine, []))
+        elif language == "output":
+            assert follows_script, f"{page.name} has an output block that follows no script"
+            found[-1].steps[-1] = found[-1].steps[-1]._replace(shown=text)
+        elif steps := _steps(language, text):
+            assert found, f"{page.name} does not say which machine its first block runs on"
+            found[-1].steps.extend(steps)
+        follows_script = is_script
+    return found
+
+
+def _steps(language, text):
+    if language in ("python", "toml", "yaml") and (named := _FILE_NAME.match(text)):
+        name = shlex.quote(named[1])
+        return [Step(f'mkdir -p "$(dirname {name})" && printf %s {shlex.quote(text)} > {name}', "")]
+    if language == "python":
+        return [Step(f"printf %s {shlex.quote(text)} > example.py && python example.py", "")]
+    if language == "console":
+        parts = re.split(r"^\$ (.*)\n", text, flags=re.MULTILINE)
+        return [Step(*pair) for pair in zip(parts[1::2], parts[2::2], strict=True)]
+    return []
+
+
+def check(session, box):
+    """Run the steps in one shell. A step that shows no output must print none, and succeed."""
+    lines = [f"{step.command}\nprintf '{_END_OF_STEP}%s{_END_OF_STEP}' $?" for step in session.steps]
+    log = box.folder / ".log"  # Not a pipe, which a job left in the background would keep open.
+    shell = box.spawn("bash", "-c", "\n".join([f"exec > {shlex.quote(str(log))} 2>&1 < /dev/null", *lines]))
+    shell.wait()
+    *fields, rest = log.read_text().split(_END_OF_STEP)
+    assert len(fields) == 2 * len(session.steps), f"the shell ended early:\n{rest}"
+    wrong = [
+        f"$ {step.command[-200:]}\nThe page shows:\n{step.shown}It printed, with status {status}:\n{printed}"
+        for step, printed, status in zip(session.steps, fields[::2], fields[1::2], strict=True)
+        if not matches(step.shown, printed) or (status != "0" and not _is_meant_to_fail(step))
+    ]
+    assert not wrong, "\n".join(wrong)
+
+
+def _is_meant_to_fail(step):
+    return bool(re.search(r"^anydevice: |^\S*Error: |\bfault\b", step.shown, re.MULTILINE))
+
+
+def matches(shown, printed):
+    """Three dots stand for any text."""
+    for pattern, constant in _PASSING.items():
+        shown, printed = re.sub(pattern, constant, shown), re.sub(pattern, constant, printed)
+    parts = [re.escape(part.strip()) for part in shown.split("...")]
+    return re.fullmatch(".*".join(parts), printed.strip()) is not None
