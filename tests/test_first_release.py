@@ -141,6 +141,14 @@ def test_the_ranks_of_one_job_agree(versions):
     assert answers == [[0, 1]] * 2
 
 
+def test_the_first_release_ignores_a_note_of_a_hang(machine, installed):
+    box = machine({"gpus": [{"faults": ["nvml_hang"]}, {}]}, ANYDEVICE_DRIVER_TIMEOUT="3")
+    box.listing()
+    box.change({"gpus": [{}, {}]})
+    assert box.ask("find_usable_cuda_devices()", PYTHONPATH=str(installed)) == [0, 1]
+    assert box.ask("find_usable_cuda_devices()") == [1]
+
+
 def test_jobs_that_start_together_never_share(versions):
     one, other = versions(3)
     job = ["--", sys.executable, JOB, "--startup=0.2", "--seconds=0.2"]

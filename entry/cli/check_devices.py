@@ -52,7 +52,7 @@ def examine_hardware() -> Iterator[Examination]:
 
 def _inventories() -> dict[Vendor, Inventory]:
     """Scan the vendors that are here. If none of them serves "cuda", torch's own says why not."""
-    scanned = {vendor: scan(vendor, Scan(hidden_too=True)) for vendor in installed_hardware()}
+    scanned = {vendor: scan(vendor, Scan(hidden_too=True), retried=None) for vendor in installed_hardware()}
     here = {vendor: inventory for vendor, inventory in scanned.items() if not inventory.is_absent}
     has_cuda = any(vendor.accelerator == "cuda" for vendor in here)
     return here if has_cuda else {cuda_vendor(): scanned[cuda_vendor()], **here}
@@ -60,16 +60,18 @@ def _inventories() -> dict[Vendor, Inventory]:
 
 def _probe(vendor: Vendor, inventory: Inventory) -> tuple[Inventory, Sequence[Device]]:
     """Probe every free device or, if there is none, one busy one. Return the faults too, and which passed."""
-    if not inventory.visible:
+    answering = {device.id for device in inventory.visible if not device.hung}
+    if not answering:
         return inventory, []
-    all_free = Request(
-        size=ALL, hold=0, needs_ordinals=True, among={device.id for device in inventory.visible}
-    )
+    # People run this after a reset, so a note that a probe hung is no reason to leave a device out.
+    all_free = Request(size=ALL, hold=0, needs_ordinals=True, among=answering, retried=answering)
     for request in (all_free, all_free._replace(size=1, allow_busy=True)):
         with warnings.catch_warnings():  # They are about a job's choice of devices, and this is none.
             warnings.simplefilter("ignore")
             outcome = acquire(vendor, request)
-        inventory = inventory.updated(device for device in outcome.inventory.devices if device.fault)
+        inventory = inventory.updated(
+            device for device in outcome.inventory.devices if device.fault and device.id in answering
+        )
         if isinstance(outcome, Grant):
             holdings.release(outcome.holding)
             return inventory, outcome.devices

@@ -51,6 +51,9 @@ def _flaws_of_devices(vendor: Vendor, request: Request) -> dict[str, Flaw | None
     claimant = Claimant(vendor, request._replace(torch_fit=TorchFit.REQUIRED), (), None)
     try:
         plan = claimant.plan(claimant.read_devices())
+        if needed := plan.needs_passed_over(can_wait=True):
+            claimant.retry(needed)
+            plan = claimant.plan(claimant.read_devices())
     except TooFewVisible as error:
         raise ValueError(str(error)) from None
     if not plan.is_possible():

@@ -58,6 +58,16 @@ def test_a_hung_or_lost_device_hides_no_other(cards):
     assert "hung" in devices[0]["reason"] and "device lost" in devices[1]["reason"]
 
 
+def test_a_device_that_hung_is_read_again_only_when_it_may_be_needed(cards):
+    box = cards("H.", ANYDEVICE_DRIVER_TIMEOUT="4")
+    box.listing()
+    (box.folder / "readers").unlink()
+    assert "tries it again" in box.listing()["devices"][0]["reason"]
+    assert len((box.folder / "readers").read_text().splitlines()) == 1
+    search = "__import__('cards').Cards().find_usable_devices(1, model='card')"
+    assert box.ask(search, CARDS=".") == [0]
+
+
 def test_a_plug_in_that_hangs_at_import_does_not_block_the_listing(cards):
     (entry,) = cards("hangs at import", ANYDEVICE_DRIVER_TIMEOUT="2").listing()["devices"]
     assert (entry["accelerator"], entry["status"]) == ("card", "unhealthy") and "no answer" in entry["reason"]

@@ -40,7 +40,7 @@ class Ledger:
         return [*filter(None, map(self._look_at_file, tokens)), *unrecorded().values()]
 
     def tokens(self) -> list[str]:
-        return [name.removesuffix(_SUFFIX) for name in self._names() if name.endswith(_SUFFIX)]
+        return [name.removesuffix(_SUFFIX) for name in self.names() if name.endswith(_SUFFIX)]
 
     def look(self, token: str) -> Record | None:
         """Return one record as it stands now, or None if it is gone or junk."""
@@ -80,7 +80,7 @@ class Ledger:
         """Delete dead records, and the drafts that killed writers left long ago."""
         for token in tokens:
             locks.delete(self._path(token))
-        for name in self._names():
+        for name in self.names():
             path = os.path.join(self.directory, name)
             with contextlib.suppress(OSError):
                 if (
@@ -123,7 +123,7 @@ class Ledger:
         self._seen[token] = record
         return record
 
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         try:
             return os.listdir(self.directory) if locks.CAN_LOCK else []
         except OSError as error:

@@ -12,7 +12,7 @@ from .keeping import Board, Prospect, held_by_waiters, is_open_ended, kept_for_w
 from .models import is_minor
 from .preference import preference_of
 from .request import Request
-from .safety import Flaw, Obstacle, flaw_of, leaves_out_minor, obstacle_of
+from .safety import Flaw, Obstacle, flaw_of, is_asked_for, leaves_out_minor, obstacle_of
 from .selection import Candidate, choose
 from .situation import Situation, situation_of
 
@@ -63,6 +63,16 @@ class Plan(NamedTuple):
         """Say whether waiting could help."""
         hopeful = [each for each in self.verdicts if each.could_ever_serve or each.device.starting]
         return len(hopeful) >= self.request.fewest
+
+    def needs_passed_over(self, can_wait: bool) -> set[str]:
+        """Return the devices that are noted as hung, if the request would fail for lack of them."""
+        devices = [verdict.device for verdict in self.verdicts]
+        noted = {each.id for each in devices if each.passed_over and is_asked_for(each, self.request)}
+        in_time = sum(each.could_ever_serve for each in self.verdicts)
+        at_once = sum(each.refusal is None for each in self.verdicts)
+        counts = [in_time] if can_wait else [in_time, at_once]
+        is_needed = any(count < self.request.fewest <= count + len(noted) for count in counts)
+        return noted if is_needed else set()
 
     def ticket(self, identity: Record) -> Record:
         """Return the record that says what the caller waits for."""

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     hold: float = math.inf
     models: tuple[str, ...] = ()  # Any of these names will do.
     among: Set[str] | None = None  # Only the devices with these ids will do.
+    retried: Set[str] = frozenset()  # These devices are tried even if they are noted as hung.
     needs_ordinals: bool = False  # The answer is for the caller itself, not for a job's mask.
     torch_fit: TorchFit = TorchFit.IGNORED
     keeps_own: bool = False  # The thread wants the devices of its last answer again, used or not.

@@ -42,9 +42,7 @@ class Obstacle(Enum):
 def flaw_of(device: Device, request: Request) -> Flaw | None:
     if device.fault:
         return Flaw.UNHEALTHY
-    if request.among is not None and device.id not in request.among:
-        return Flaw.NOT_ASKED_FOR
-    if request.models and not is_of_model(device, request.models):
+    if not is_asked_for(device, request):
         return Flaw.NOT_ASKED_FOR
     if device.torch_problem and request.torch_fit is TorchFit.REQUIRED:
         return Flaw.TORCH_CANNOT_RUN
@@ -53,6 +51,11 @@ def flaw_of(device: Device, request: Request) -> Flaw | None:
     if device.exclusive and request.budget is not None:
         return Flaw.TAKES_NO_BUDGET
     return _memory_flaw(device, request) if request.memory_needs else None
+
+
+def is_asked_for(device: Device, request: Request) -> bool:
+    is_among = request.among is None or device.id in request.among
+    return is_among and (not request.models or is_of_model(device, request.models))
 
 
 def _memory_flaw(device: Device, request: Request) -> Flaw | None:

@@ -53,9 +53,11 @@ class _Attempt:
                 return grant
             chosen = [] if any(sibling.is_pending for sibling in siblings) else plan.choose()
             could_be_more = not chosen or self._request.size == ALL
-            if (could_be_more and self._outlast_probes(plan, siblings)) or self._distrusts_reading(
-                plan, chosen
-            ):
+            has_waited = could_be_more and self._outlast_probes(plan, siblings)
+            if has_waited or self._distrusts_reading(plan, chosen):
+                self._read()
+            elif needed := plan.needs_passed_over(can_wait=not self._is_last):
+                self._claimant.retry(needed)
                 self._read()
             elif not chosen:
                 break

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from ..claims.entry import Entry, new_token
@@ -49,18 +49,21 @@ class Claimant:
         self.unjoinable: set[str] = set()  # Claims that another process holds as the same rank.
         self._command = command
         self._failures: dict[str, _Failure] = {}
+        self._has_read = False
         self._patience: float | None = None
+        self._retried = set(request.retried)  # Notes of a hang do not count for these devices.
         holdings.adopt_from_ended_threads()
 
     def read_devices(self) -> Inventory:
         """Scan. Raises `TooFewVisible` if the request cannot be met by what the driver shows."""
-        is_first, began = self._patience is None, time.monotonic()
-        with self.ticket.beating():
-            inventory = scanning.scan(self.vendor, Scan(patience=self._patience))
+        inventory = self._scan()
+        # Some backends tell a device's model only when it is read.
+        nameless = {device.id for device in inventory.devices if device.passed_over and not device.name}
+        if nameless and self.request.models:
+            self.retry(nameless)
+            inventory = self._scan()
+        is_first, self._has_read = not self._has_read, True
         if is_first:
-            # A waiter will look again, so a device that starts to hang must not cost it a whole deadline.
-            usual = 0 if any(device.hung for device in inventory.devices) else time.monotonic() - began
-            self._patience = max(scanning.SHORT_PATIENCE_SECONDS, 2 * usual)
             scanning.with_warnings_given(inventory)
         check_visible(self.vendor, inventory, self.request)
         offered = offered_devices(inventory, self.request)
@@ -70,6 +73,11 @@ class Claimant:
             self._look_after_ledger(offered)
         with self.ticket.beating():
             return self._completed(inventory, offered)
+
+    def retry(self, ids: Set[str]) -> None:
+        """Give devices that are noted as hung a whole deadline, as if there were no note."""
+        self._retried |= ids
+        self._patience = None
 
     def plan(self, inventory: Inventory) -> Plan:
         request = self.request
@@ -102,6 +110,7 @@ class Claimant:
         """Leave a device alone for a while: probing a hung one takes a deadline, with our ticket down."""
         rest = max(_SHORTEST_REST_SECONDS, 10 * probe_seconds)
         self._failures[device.id] = _Failure(device, time.monotonic() + rest)
+        self._retried.add(device.id)  # This call knows better than its own note.
 
     @property
     def next_retry(self) -> float:
@@ -127,6 +136,18 @@ class Claimant:
     @staticmethod
     def holding_of(record: Record) -> Holding | None:
         return next((each for each in list(state.value.holdings) if each.token == record.token), None)
+
+    def _scan(self) -> Inventory:
+        began = time.monotonic()
+        with self.ticket.beating():
+            inventory = scanning.scan(self.vendor, Scan(patience=self._patience), self._retried)
+        hung = {device.id for device in inventory.devices if device.hung}
+        self._retried |= hung  # This call knows better than its own note.
+        if self._patience is None:
+            # A waiter will look again, so a device that starts to hang must not cost it a whole deadline.
+            usual = 0 if hung else time.monotonic() - began
+            self._patience = max(scanning.SHORT_PATIENCE_SECONDS, 2 * usual)
+        return inventory
 
     def _completed(self, inventory: Inventory, offered: Sequence[Device]) -> Inventory:
         """Add what a scan does not tell."""

@@ -72,10 +72,10 @@ class DeviceInfo:
     flags: tuple[Flag, ...] = ()
 
 
-def survey(vendor: Vendor) -> Plan:
+def survey(vendor: Vendor, patience: float | None = None) -> Plan:
     """Return the plan that a newcomer who asks for one device would make. Nothing is claimed."""
     ledger = Ledger()
-    inventory = scanning.with_warnings_given(scanning.scan(vendor, Scan(hidden_too=True)))
+    inventory = scanning.with_warnings_given(scanning.scan(vendor, Scan(hidden_too=True, patience=patience)))
     return newcomers_plan(scanning.measure_by_probe(vendor, inventory, claimed_ids(ledger.read())), ledger)
 
 
@@ -139,6 +139,8 @@ def _other_flags(device: Device, plan: Plan) -> Iterator[Flag]:
         return
     if waiter := plan.verdict_on(device).kept_for:
         yield Flag(kind="kept", text=f"kept for {waiter.user} {waiter.program}", pid=waiter.pid)
+    if device.recent_hang:
+        yield Flag(kind="hung", text=device.recent_hang)
     if device.repair:
         yield Flag(kind="repair", text=f"{device.repair}; reset it when it is idle")
 

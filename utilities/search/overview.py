@@ -13,6 +13,7 @@ from ..system.children import Children, driver_timeout
 from ..vendors.base import Vendor
 from ..vendors.choice import CPU, candidates, installed_hardware, installed_others, is_hardware
 from .listing import DeviceInfo, describe_devices, newcomers_plan, survey
+from .scanning import SHORT_PATIENCE_SECONDS
 
 Surveys = Mapping[Vendor, Plan]
 
@@ -97,7 +98,7 @@ class _Feed:
         is_silent = self._monitor and now > min(self._heard_at.values()) + self._interval + driver_timeout()
         if readings is None or len(known) < len(readings) or is_silent or now >= self._rescan_at:
             self._children.close()
-            self._start_from(survey(self.vendor))
+            self._start_from(survey(self.vendor, SHORT_PATIENCE_SECONDS))
         else:
             devices = self._inventory.devices
             self._inventory = self._inventory.updated(

@@ -9,8 +9,9 @@ from ..exceptions import warn
 from ..system.children import Children
 from ..vendors.base import Scan, Vendor
 from ..vendors.device import Device, Inventory
+from .hangs import note_probes, scan_past_hangs
 
-# Once a device has hung, it is not worth a whole deadline at every later scan.
+# A process that has seen a device hang does not give it a whole deadline at every later scan.
 SHORT_PATIENCE_SECONDS = 2.0
 
 
@@ -37,11 +38,12 @@ def known_inventory(vendor: Vendor, usage: bool = False) -> Inventory:
     return with_warnings_given(scan(vendor, Scan(usage=usage)))
 
 
-def scan(vendor: Vendor, wanted: Scan) -> Inventory:
+def scan(vendor: Vendor, wanted: Scan, retried: Set[str] | None = frozenset()) -> Inventory:
+    """Devices that are noted as hung are not waited for, other than the `retried` ones. None retries all."""
     circumstances, latest = vendor.circumstances(), _latest.get(vendor)
     if wanted.patience is None and latest and any(device.hung for device in latest.inventory.devices):
         wanted = wanted._replace(patience=SHORT_PATIENCE_SECONDS)
-    inventory = vendor.scan(wanted)
+    inventory = scan_past_hangs(vendor, wanted, retried) if wanted.usage else vendor.scan(wanted)
     _latest[vendor] = _Latest(circumstances, inventory, len(inventory.visible), wanted.usage)
     return inventory
 
@@ -58,7 +60,9 @@ def probe(vendor: Vendor, devices: Sequence[Device], children: Children) -> list
         return []
     outcomes = vendor.probe(devices, children)
     children.close()  # Before anyone is given a device, the probe's context on it must be gone.
-    return [outcomes[device.id].applied_to(device) for device in devices]
+    probed = [outcomes[device.id].applied_to(device) for device in devices]
+    note_probes(probed)
+    return probed
 
 
 def measure_by_probe(vendor: Vendor, inventory: Inventory, spared: Set[str]) -> Inventory:

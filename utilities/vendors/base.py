@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from ..system.children import Children
@@ -26,6 +26,10 @@ class Scan(NamedTuple):
     hidden_too: bool = False
     # Seconds after which a silent device counts as hung once the driver has answered. None is the deadline.
     patience: float | None = None
+    unread: Set[str] = frozenset()  # The ids of devices that would hang. They are listed, but not measured.
+
+    def measures(self, device: Device) -> bool:
+        return self.usage and (self.hidden_too or device.permitted) and device.id not in self.unread
 
 
 class Monitor(ABC):

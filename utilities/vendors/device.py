@@ -55,6 +55,8 @@ class Device(NamedTuple):
 
     fault: str | None = None  # Why it does not work, and the remedy.
     hung: bool = False  # The fault is a missed deadline.
+    passed_over: bool = False  # The fault is only a note that it hung lately. It has not been tried.
+    recent_hang: str | None = None  # What such a note says, if it does not bind this caller.
     starting: bool = False  # The fault is one that ends by itself, as while a service comes up.
     full: str | None = None  # It is healthy, but had no room for a probe.
     proven: bool = False  # A probe has just passed.

@@ -44,7 +44,7 @@ def scan(wanted: Scan) -> Inventory:
         inventory = _with_ordinals(list(known.values()), shown)
         # A HIP that hung has used up the deadline.
         if wanted.usage and children.seconds_left > 0:
-            to_measure = [device for device in inventory.devices if wanted.hidden_too or device.permitted]
+            to_measure = filter(wanted.measures, inventory.devices)
             inventory = inventory.updated(UsageReader(to_measure, children).wait(wanted.patience))
     return inventory._replace(links=links_between(described))
 

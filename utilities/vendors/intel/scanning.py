@@ -39,7 +39,7 @@ def scan(wanted: Scan) -> Inventory:
         inventory = _with_ordinals(shown, _with_hidden(shown, cards), core)
         if not wanted.usage:
             return inventory
-        to_measure = [device for device in inventory.devices if wanted.hidden_too or device.permitted]
+        to_measure = list(filter(wanted.measures, inventory.devices))
         inventory = inventory.updated(readings.measure(to_measure, children, reader, wanted))
     return inventory._replace(warnings=list(problems.warnings(inventory.visible)))
 

@@ -26,7 +26,7 @@ class NvmlScan:
         self._found: dict[int, list[Device]] = {}  # By NVML's index: a GPU, and then its MIG instances.
         self._links: dict[tuple[int, int], str] = {}
         self._helpers: dict[Child, int] = {}
-        children.start(NVML_WORKER, bare=True).send({"usage": wanted.usage})
+        children.start(NVML_WORKER, bare=True).send({"usage": wanted.usage, "unread": set(wanted.unread)})
 
     def identities(self) -> list[Device]:
         """Return the GPUs, each followed by its MIG instances. If NVML fails, `failure` says why."""

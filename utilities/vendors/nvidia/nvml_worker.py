@@ -31,7 +31,8 @@ _RECOVERIES = {
 def work(request: Fields) -> Iterator[Fields]:
     """Yield the count, each GPU's identity, the links, and each GPU's usage.
 
-    The request may hold `only` (indices), `usage` (false to stop early) and `repeat` (seconds).
+    The request may hold `only` (indices), `usage` (false to stop early), `unread` (UUIDs whose usage to
+    leave out) and `repeat` (seconds).
     """
     try:
         nvml = library.Nvml()
@@ -61,7 +62,8 @@ def work(request: Fields) -> Iterator[Fields]:
             yield {"links": {(a, b): reader.link(handles[a], handles[b]) for b in handles if a < b}}
     while True:
         for index, parts in found.items():
-            yield {"index": index, "devices": reader.measure(parts)}
+            if any(fields.get("id") not in request.get("unread", ()) for _, fields in parts):
+                yield {"index": index, "devices": reader.measure(parts)}
         if not request.get("repeat"):
             return
         time.sleep(request["repeat"])

@@ -23,10 +23,10 @@ def scan(wanted: Scan) -> Inventory:
         started = started_cuda()
         if known := nvml.identities():
             inventory = _with_ordinals(known, started)
-            measured = _measure(nvml, inventory, wanted)
+            measured = nvml.usage(filter(wanted.measures, inventory.devices))
             if has_one_model(known) and not has_one_model(measured):  # Only their sizes tell them apart.
                 inventory = _with_ordinals(measured, started)
-                measured = _measure(nvml, inventory, wanted)
+                measured = nvml.usage(filter(wanted.measures, inventory.devices))
     if nvml.failure or not known:
         return _without_nvml(started, nvml.failure or {})
     readings = {device.id or device.number: device for device in measured}
@@ -34,11 +34,6 @@ def scan(wanted: Scan) -> Inventory:
         device.with_reading(readings.get(device.id or device.number, device)) for device in inventory.devices
     ]
     return inventory._replace(devices=devices, links=nvml.links())
-
-
-def _measure(nvml: NvmlScan, inventory: Inventory, wanted: Scan) -> list[Device]:
-    to_measure = [device for device in inventory.devices if wanted.hidden_too or device.permitted]
-    return nvml.usage(to_measure if wanted.usage else [])
 
 
 def _with_ordinals(known: Sequence[Device], started: StartedCuda | None) -> Inventory:

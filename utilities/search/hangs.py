@@ -1,0 +1,53 @@
+"""Passing over the devices that are known to hang, and keeping the notes on them true."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence, Set
+
+from ..claims.hangs import Note, note_hang, note_recovery, read_hangs
+from ..claims.ledger import Ledger
+from ..system.children import driver_timeout
+from ..units import format_seconds
+from ..vendors.base import Scan, Vendor
+from ..vendors.device import Device, Inventory
+
+
+def scan_past_hangs(vendor: Vendor, wanted: Scan, retried: Set[str] | None) -> Inventory:
+    """Scan, and mark the noted devices `passed_over`, other than the `retried` ones. None retries all."""
+    ledger = Ledger()
+    hangs = read_hangs(ledger)
+    # A device that missed a short deadline may well meet a longer one.
+    binding = {id_ for id_, note in hangs.items() if driver_timeout() <= note.missed}
+    heeded = set() if retried is None else binding - retried
+    inventory = vendor.scan(wanted._replace(unread={id_ for id_ in heeded if not hangs[id_].in_probe}))
+    noted = []
+    for device in inventory.devices:
+        note = hangs.get(device.id)
+        if device.hung:
+            if device.id and wanted.patience is None:  # Else it has not had a whole deadline.
+                note_hang(ledger, device.id, driver_timeout(), in_probe=False)
+        elif note and not note.in_probe and device.measured:
+            note_recovery(ledger, device.id)
+        elif note and not device.fault:
+            noted.append(_with_note(device, note, device.id in heeded))
+    return inventory.updated(noted)
+
+
+def note_probes(probed: Sequence[Device]) -> None:
+    ledger = Ledger()
+    hangs = read_hangs(ledger)
+    for device in probed:
+        if device.hung:
+            note_hang(ledger, device.id, driver_timeout(), in_probe=True)
+        elif device.id in hangs:
+            note_recovery(ledger, device.id)
+
+
+def _with_note(device: Device, note: Note, is_heeded: bool) -> Device:
+    age, what = format_seconds(time.time() - note.created), "its probe" if note.in_probe else "it"
+    text = f"hung {age} ago: {what} gave no answer within {note.missed:g} s"
+    if not is_heeded:
+        return device._replace(recent_hang=text)
+    fault = f"{text}; it may need a reset, and `anydevice doctor` tries it again"
+    return device._replace(measured=True, fault=fault, passed_over=True)
