@@ -16,7 +16,9 @@ else:
 def derive(mixin: Any, base: Any, backend: Any = None) -> Any:
     name = backend.__name__ if backend else base.__name__
     members = {"_recipe": (mixin, base, backend), "_base_module": sys.modules[base.__module__]}
-    members |= {"__module__": __name__, "__doc__": mixin.__doc__, "backend_class": backend}
+    members |= {"__module__": __name__, "__doc__": mixin.__doc__}
+    if backend:
+        members["backend_class"] = backend
     return type(name, (mixin, base), members)
 
 
