@@ -1,4 +1,4 @@
-"""Time a search beside Lightning's and nvitop's, from the start of the interpreter to its end."""
+"""Time a search beside the floor and nvitop's, from the start of the interpreter to its end."""
 
 import argparse
 import os
@@ -22,9 +22,9 @@ assert not cuda.cuInit(0) and not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(cty
 PEAK = OURS.format(2) + "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 
-def on(fleet, command, cudart=False, records=0):
+def on(fleet, command, records=0):
     def measure():
-        with machine(fleet, cudart) as env:
+        with machine(fleet) as env:
             # Budgets on the last half of the GPUs, so that the search must weigh every record.
             uuids = [fleetsim.gpu_uuid(8 + number % 8) for number in range(records)]
             claims = [Record("reservation", [uuid], pid=os.getpid(), budgets={uuid: 2**30}) for uuid in uuids]
@@ -39,12 +39,24 @@ def on(fleet, command, cudart=False, records=0):
     return measure
 
 
+def beside_a_known_hang(fault):
+    """Let one search meet the hang, and time the next. With no fault, it is the same on a healthy machine."""
+
+    def measure():
+        with machine({"gpus": [{}, {"faults": [fault] if fault else []}, {}, {}]}) as env:
+            env["ANYDEVICE_DRIVER_TIMEOUT"] = "2"
+            seconds(python(OURS.format(-1)), env)
+            return seconds(python(OURS.format(3)), env)
+
+    return measure
+
+
 def simulated(rounds):
     sixteen = {"defaults": {"nvlink": "switch"}, "gpus": [{"numa_node": index // 8} for index in range(16)]}
+    ring = {"gpus": [{"nvlink": [(index - 1) % 16, (index + 1) % 16]} for index in range(16)]}
     median = interleave(
         {
             **{count: on("realistic", python(OURS.format(count))) for count in (1, 2, 8)},
-            "lightning": on("realistic", python(LIGHTNING.format(2)), cudart=True),
             "floor": on("realistic", python(FLOOR)),
             "run": on("realistic", [ANYDEVICE, "run", "-n", "1", "--", "true"]),
             "idle": on("idle-8xh100", python(OURS.format(2))),
@@ -52,20 +64,25 @@ def simulated(rounds):
             "idle run": on("idle-8xh100", [ANYDEVICE, "run", "-n", "1", "--", "true"]),
             "nvitop": on("idle-8xh100", python(NVITOP)),
             "crowded": on(sixteen, python(OURS.format(2)), records=100),
+            "ring": on(ring, python(OURS.format(8))),
+            "switch": on(sixteen, python(OURS.format(8))),
+            **{fault: beside_a_known_hang(fault) for fault in (None, "nvml_hang", "context_hang")},
         },
         rounds,
     )
     print(f"Simulated driver; medians of {rounds} interleaved rounds.")
-    compare("2 GPUs, realistic: ours / Lightning", median[2], median["lightning"], 0.1)
-    compare("2 GPUs, realistic: ours / the floor", median[2], median["floor"], 1.3)
-    compare("2 GPUs, idle-8xh100: ours / nvitop", median["idle"], median["nvitop"], 1)
+    compare("2 GPUs, realistic: ours / the floor", median[2], median["floor"], 1.2)
+    compare("2 GPUs, idle-8xh100: ours / nvitop", median["idle"], median["nvitop"], 0.8)
     compare("realistic: 8 GPUs / 1", median[8], median[1], 1.25)
     compare("realistic: anydevice run / the Python call", median["run"], median[1], 1.25)
     compare("idle-8xh100: anydevice run / the Python call", median["idle run"], median["idle 1"], 1.25)
     compare("16 GPUs and 100 live records / 8 and none", median["crowded"], median["idle"], 2)
+    compare("8 of 16 GPUs: on a ring / on a switch", median["ring"], median["switch"], 1.25)
+    for fault in ("nvml_hang", "context_hang"):
+        compare(f"3 of 4 GPUs: beside a known {fault} / healthy", median[fault], median[None], 1.5)
     with machine("idle-8xh100") as env:
         peak = int(subprocess.check_output(python(PEAK), env=env)) / 1024
-    report("Peak memory of the caller", f"{peak:.1f} MiB", "under 25", peak < 25)
+    report("Peak memory of the caller", f"{peak:.1f} MiB", "at most 15", peak <= 15)
     for fleet in ("hang-nvml", "hang-context"):
         with machine(fleet) as env:
             over = seconds(python(OURS.format(2)), env | {"ANYDEVICE_DRIVER_TIMEOUT": "10"}) - 10
@@ -82,7 +99,7 @@ def real(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--real", action="store_true", help="use this machine's GPUs, not the simulator")
     options = parser.parse_args()
     (real if options.real else simulated)(options.rounds)
