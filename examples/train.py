@@ -8,7 +8,7 @@ A run that was saved on one kind of device goes on from there on any other.
 
 import argparse
 import math
-import subprocess
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -18,7 +18,6 @@ from rich.console import Console
 from rich.progress import track
 
 import anydevice
-from anydevice.utilities.launchers import current_rank
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # Nothing here needs it.
@@ -91,10 +90,23 @@ def train(acc: anydevice.Accelerator, options: argparse.Namespace) -> None:
         print(f"held-out loss: {score:.3f} bits per character")
 
 
-def start_ranks(count: int) -> int:
-    """Run this script again on several devices, and return its exit status."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return subprocess.call([*torchrun, f"--nproc-per-node={count}", "--", *sys.argv, "--devices=1"])
+def is_alone(acc: anydevice.Accelerator) -> bool:
+    """Say whether this process has no other ranks. Only then does `distribute` leave a model as it is."""
+    model = acc.to(nn.Linear(1, 1))
+    return acc.distribute(model) is model
+
+
+def restart_as_ranks(acc: anydevice.Accelerator, devices: int) -> None:
+    """Replace this process with one rank for each device. Return if that makes only one."""
+    try:
+        count = len(acc.find_usable_devices(devices, hold=0))
+    except (ValueError, RuntimeError) as error:
+        sys.exit(str(error))
+    if count > 1:
+        # The ranks choose their own devices. A parent that stayed would keep memory on the one it chose.
+        anydevice.release_devices()
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        os.execv(sys.executable, [*torchrun, f"--nproc-per-node={count}", "--", *sys.argv, "--devices=1"])
 
 
 def main() -> None:
@@ -112,13 +124,12 @@ def main() -> None:
     torch.set_float32_matmul_precision("high")
     try:
         acc = anydevice.get_accelerator(options.accelerator)
-        is_one_of_many = (rank := current_rank()) and rank.world_size != 1
-        if options.devices != 1 and not is_one_of_many and ":" not in options.accelerator:
-            count = len(acc.find_usable_devices(options.devices, hold=0))
-            sys.exit(start_ranks(count) if count else "There is no device to train on. See `anydevice list`.")
         acc.select_device()
     except (ValueError, RuntimeError) as error:
         sys.exit(str(error))
+    names_one_device = ":" in options.accelerator
+    if options.devices != 1 and not names_one_device and is_alone(acc):
+        restart_as_ranks(acc, options.devices)
     train(acc, options)
 
 
