@@ -69,7 +69,8 @@ def train(acc: anydevice.Accelerator, options: argparse.Namespace) -> None:
 
     parallel = acc.distribute(model)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    where = f"{acc.name()} on {acc.device()} ({acc.properties().name})"
+    device_name = acc.properties().name
+    where = f"{acc.name()} on {acc.device()}" + (f" ({device_name})" if device_name else "")
     print(f"rank {rank}: {where}, from step {done}\n", end="", flush=True)
     steps = range(done + 1, options.steps + 1)
     for step in track(steps, "training", console=Console(stderr=True), disable=rank > 0):
