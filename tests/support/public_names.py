@@ -9,7 +9,6 @@ from importlib import import_module
 from anydevice.accelerators import Accelerator
 from anydevice.accelerators.options import SearchOptions
 from anydevice.accelerators.redirect.handle import Redirect
-from anydevice.utilities.launchers import Rank, current_rank
 
 MODULES = (
     "utilities",
@@ -38,10 +37,6 @@ def names():
         yield from (f"accelerators.Accelerator.{method} takes {key}" for key in SearchOptions.__annotations__)
     # The classes of these results have no public name.
     yield from members("accelerators.redirect_cuda()", Redirect)
-    yield f"utilities.launchers.{current_rank.__name__}()"  # As examples/train.py calls it.
-    yield from (
-        f"utilities.launchers.current_rank().{field}" for field in Rank._fields if field != "launcher"
-    )
 
 
 def describe(path, value):

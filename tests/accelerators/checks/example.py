@@ -54,7 +54,7 @@ def check_mixed_precision_resumes_a_run_that_needed_no_scaler():
 
 
 def check_devices_starts_no_ranks_under_a_launcher_or_for_one_named_device():
-    with mock.patch("subprocess.call", return_value=0) as start:
+    with mock.patch("os.execv") as start:
         assert "rank 0: directml" in train("directml:1", 0, "run.pt", "--devices=2")
         for launcher in (("LOCAL_RANK", "WORLD_SIZE"), ("MPI_LOCALRANKID", "PMI_SIZE")):
             variables = dict(zip(launcher, "02", strict=True))
