@@ -76,8 +76,8 @@ def test_a_command_that_keeps_the_mask_is_left_alone(command):
 
 
 def test_the_manuals_lines_give_each_rank_a_gpu(cluster):
-    blocks = re.findall(r"^```slurm\n(.*?)^```", (ROOT / "docs/launchers.md").read_text(), re.M | re.S)
-    lines = [line for line in "".join(blocks).splitlines() if not line.startswith("#")]
+    page = (ROOT / "docs/guides/cluster.md").read_text()
+    lines = "".join(re.findall(r"^```slurm\n(.*?)^```", page, re.M | re.S)).splitlines()
     code = MASK.format(ranks=2).replace("[mask, ", "[os.environ.get('SLURMD_NODENAME'), ")
     assert lines
     for line in lines:

@@ -17,7 +17,7 @@ model(torch.tensor([rank + 1.0])).backward()
 report([rank, f"GPU-{gpu}", model.module.weight.grad.item()])
 torch.distributed.destroy_process_group()
 """
-# As in docs/launchers.md. The lab's nodes are one host, so each is given claims of its own, and an address.
+# As in docs/guides/cluster.md. The lab's nodes are one host, so each gets claims of its own, and an address.
 TORCHRUN = (
     "python -m torch.distributed.run --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d "
     "--rdzv-endpoint 127.0.0.1:29501 --local-addr 127.0.0.1 --no-python"

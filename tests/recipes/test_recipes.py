@@ -1,4 +1,4 @@
-"""Each recipe of docs/sweeps.md, as it stands there, with the real tool on three simulated GPUs."""
+"""Each recipe of docs/guides/sweep.md, as it stands there, with the real tool on three simulated GPUs."""
 
 import json
 import os
@@ -30,7 +30,7 @@ finally:
 
 
 def recipe(heading):
-    page = (ROOT / "docs/sweeps.md").read_text()
+    page = (ROOT / "docs/guides/sweep.md").read_text()
     section = page.partition(f"\n### {heading}\n")[2].partition("\n##")[0]
     return re.findall(r"^```\w+\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
 

@@ -1,4 +1,4 @@
-"""The one stored format: a lease, a reservation or a place in the queue. docs/sharing.md specifies it."""
+"""The one stored format: a lease, a reservation or a ticket. docs/reference/record.md specifies it."""
 
 from __future__ import annotations
 
