@@ -12,7 +12,7 @@ _END_OF_STEP = "\x1e"
 _PASSING = {
     r"\bpid \d+": "pid N",
     r'("(?:pid|holder|since|created|expires)": )[\d.]+': r"\1N",
-    r"\b(for|after) \d+ s\b": r"\1 N s",
+    r"(for |after |\()\d+ s\b": r"\1N s",
     rf"\b(?:root|{re.escape(getpass.getuser())})\b": "USER",
     r"\s+": " ",
 }

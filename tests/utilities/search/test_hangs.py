@@ -10,6 +10,7 @@ from machine import until
 
 from anydevice.utilities.claims.hangs import LIFE_SECONDS, note_hang, note_recovery, read_hangs
 from anydevice.utilities.claims.ledger import Ledger
+from anydevice.utilities.system.host import kernel_id
 
 FIRST = fleetsim.gpu_uuid(0)
 EITHER_HANG = pytest.mark.parametrize("in_probe", [False, True], ids=["reading", "probe"])
@@ -114,6 +115,12 @@ def test_the_longest_deadline_counts_until_the_gpu_answers(tmp_path):
     assert not read_hangs(ledger)
     note_hang(ledger, FIRST, 2, in_probe=False)
     assert read_hangs(ledger)[FIRST].missed == 2
+
+
+def test_a_note_has_the_keys_that_the_manual_gives(tmp_path):
+    fields = {"gpu": FIRST, "missed": 30, "in_probe": True, "created": time.time(), "kernel": kernel_id()}
+    (tmp_path / "any.hung").write_text(json.dumps(fields | {"of a later release": 1}))
+    assert read_hangs(Ledger(str(tmp_path)))[FIRST]._asdict() == fields
 
 
 def test_an_expired_note_is_deleted(tmp_path):
