@@ -274,20 +274,28 @@ def _pack(fleet: Mapping[str, Any]) -> bytes:
             devices.append(
                 _pack_instance(devices[index], _complete(instance, _INSTANCE), number, len(devices))
             )
-    latency = _complete(fleet["latency_ms"], _LATENCY)
-    machine = _Machine(
+    return _pack_machine(
+        fleet,
+        devices,
+        gpu_count=len(gpus),
         driver_version=fleet["driver_version"].encode()[:31],
         driver=_choose(fleet["driver"], _DRIVERS),
         cuda_version=fleet["cuda_version"],
         compat_cuda_version=fleet["compat_cuda_version"],
-        context_bytes=fleet["context_mib"] * MIB,
         cpus_per_node=fleet["cpus_per_node"],
         many_mig=_choose(fleet["mig_enumeration"], {"single": 0, "all": 1}),
+    )
+
+
+def _pack_machine(fleet: Mapping[str, Any], devices: Sequence[_Device], **vendors_fields: Any) -> bytes:
+    latency = _complete(fleet["latency_ms"], _LATENCY)
+    machine = _Machine(
+        context_bytes=fleet["context_mib"] * MIB,
         nvml_init_us=round(latency["nvml_init"] * 1000),
         cu_init_us_per_gpu=round(latency["cu_init_per_gpu"] * 1000),
         context_us=round(latency["context"] * 1000),
-        gpu_count=len(gpus),
         device_count=len(devices),
+        **vendors_fields,
     )
     machine.devices[: len(devices)] = devices
     return bytes(machine)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import fleetsim
-from fleetsim import MIB, _complete, _Device, _given, _Machine
+from fleetsim import MIB, _complete, _Device, _given
 
 from .fleet import FLEET, LIVE_FAULTS, Card, Node, cards_of, label
 from .tree import Tree, write_kernel_files
@@ -53,16 +53,7 @@ def _pack(fleet: Mapping[str, Any], cards: Sequence[Card]) -> bytes:
     devices = [_pack_device(card, card.spec, label(card.index), card.index) for card in cards]
     partitions = [node for card in cards if card.spec["partitions"] for node in card.nodes]
     devices += [_pack_device(node.card, node.spec, node.label, node.slot) for node in partitions]
-    latency = _complete(fleet["latency_ms"], fleetsim._LATENCY)
-    machine = _Machine(
-        context_bytes=fleet["context_mib"] * MIB,
-        cu_init_us_per_gpu=round(latency["cu_init_per_gpu"] * 1000),
-        context_us=round(latency["context"] * 1000),
-        gpu_count=len(cards),
-        device_count=len(devices),
-    )
-    machine.devices[: len(devices)] = devices
-    return bytes(machine)
+    return fleetsim._pack_machine(fleet, devices, gpu_count=len(cards))
 
 
 def _pack_device(card: Card, spec: Mapping[str, Any], name: str, slot: int) -> _Device:

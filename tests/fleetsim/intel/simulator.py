@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import fleetsim
-from fleetsim import MIB, _choose, _complete, _Device, _Machine, _require
+from fleetsim import MIB, _choose, _complete, _Device, _require
 
 HERE = Path(__file__).resolve().parent
 LAB = Path(os.environ.get("LEVEL_ZERO_LAB", "/opt/level-zero-lab"))  # See tests/labs/install-level-zero.
@@ -129,20 +129,10 @@ def _pack(fleet: Mapping[str, Any], gpus: list[dict[str, Any]]) -> bytes:
         _require(0 < len(gpu["tiles"]) <= _MAX_TILES, f"from 1 to {_MAX_TILES} tiles per GPU")
         for tile in range(len(gpu["tiles"])):
             devices.append(_pack_tile(gpu, index, tile, position=len(devices)))
-    latency = _complete(fleet["latency_ms"], fleetsim._LATENCY)
-    machine = _Machine(
-        driver=_choose(
-            fleet["driver"], {name: fleetsim._DRIVERS[name] for name in ("ok", "not_loaded", "absent")}
-        ),
-        context_bytes=fleet["context_mib"] * MIB,
-        nvml_init_us=round(latency["nvml_init"] * 1000),
-        cu_init_us_per_gpu=round(latency["cu_init_per_gpu"] * 1000),
-        context_us=round(latency["context"] * 1000),
-        gpu_count=len(gpus),
-        device_count=len(devices),
+    drivers = {name: fleetsim._DRIVERS[name] for name in ("ok", "not_loaded", "absent")}
+    return fleetsim._pack_machine(
+        fleet, devices, gpu_count=len(gpus), driver=_choose(fleet["driver"], drivers)
     )
-    machine.devices[: len(devices)] = devices
-    return bytes(machine)
 
 
 def _pack_tile(gpu: Mapping[str, Any], index: int, tile: int, position: int) -> _Device:
