@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..utilities.api import find_usable_cuda_devices, is_cuda_available, num_cuda_devices
 from ..utilities.exceptions import AcceleratorUnavailableError
-from ..utilities.search.scanning import known_inventory
+from ..utilities.search.scanning import known_inventory, scan
 from ..utilities.system.host import host_memory, torch_build
+from ..utilities.vendors.base import Scan
 from ..utilities.vendors.choice import cuda_vendor
 from . import torch_internals
 from .accelerator import Device
@@ -89,6 +90,8 @@ class CUDAAccelerator(NativeAccelerator):
         """Describe a GPU. Before CUDA has started, this does not start it."""
         index = self.device(device).index
         gpu = known_inventory(cuda_vendor(), usage=True).visible[index]
+        if gpu.passed_over and gpu.capacity is None:  # It hung lately, and so has not been read.
+            gpu = scan(cuda_vendor(), Scan(), retried=None).visible[index]
         return DeviceProperties(
             name=gpu.name,
             total_memory=gpu.capacity,

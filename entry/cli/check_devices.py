@@ -36,7 +36,7 @@ def examine_hardware() -> Iterator[Examination]:
     with ExitStack() as claims:
         for vendor, scanned in inventories.items():
             inventory, proven = _probe(vendor, scanned)
-            findings = [*vendor.check(inventory), *_check_health(inventory)]
+            findings = [*vendor.check(inventory), *_check_health(inventory, proven)]
             others = [other for other, found in inventories.items() if other is not vendor and found.visible]
             obstacle = _why_torch_cannot_be_tried(vendor, inventory, findings, others)
             samples = [] if obstacle else _claim_one_of_each_model(vendor, proven, claims)
@@ -60,15 +60,15 @@ def _inventories() -> dict[Vendor, Inventory]:
 
 def _probe(vendor: Vendor, inventory: Inventory) -> tuple[Inventory, Sequence[Device]]:
     """Probe every free device or, if there is none, one busy one. Return the faults too, and which passed."""
-    answering = {device.id for device in inventory.visible if not device.hung}
-    if not answering:
-        return inventory, []
-    # People run this after a reset, so a note that a probe hung is no reason to leave a device out.
-    all_free = Request(size=ALL, hold=0, needs_ordinals=True, among=answering, retried=answering)
+    all_free = Request(size=ALL, hold=0, needs_ordinals=True)
     for request in (all_free, all_free._replace(size=1, allow_busy=True)):
+        answering = {device.id for device in inventory.visible if not device.hung}
+        if not answering:
+            break
         with warnings.catch_warnings():  # They are about a job's choice of devices, and this is none.
             warnings.simplefilter("ignore")
-            outcome = acquire(vendor, request)
+            # People run this after a reset, so a note that a probe hung is no reason to leave a device out.
+            outcome = acquire(vendor, request._replace(among=answering, retried=answering))
         inventory = inventory.updated(
             device for device in outcome.inventory.devices if device.fault and device.id in answering
         )
@@ -93,11 +93,15 @@ def _claim_one_of_each_model(vendor: Vendor, proven: Sequence[Device], claims: E
     return samples
 
 
-def _check_health(inventory: Inventory) -> Iterator[Finding]:
+def _check_health(inventory: Inventory, proven: Sequence[Device]) -> Iterator[Finding]:
+    proven_ids = {device.id for device in proven}
     for device in inventory.devices:
         name = device.label if device.number is None else f"GPU {device.number}"
         if device.fault:
             yield Finding("gpu", FAULT, f"{name}: {device.fault}.")
+        elif device.recent_hang and device.id not in proven_ids:
+            remedy = "It was not probed again; run this when it is free and visible."
+            yield Finding("gpu", NOTE, f"{name}: {device.recent_hang}. {remedy}")
         elif device.repair:
             yield Finding("gpu", NOTE, f"{name}: {device.repair}; reset it when it is idle.")
 

@@ -62,10 +62,23 @@ def test_a_device_that_hung_is_read_again_only_when_it_may_be_needed(cards):
     box = cards("H.", ANYDEVICE_DRIVER_TIMEOUT="4")
     box.listing()
     (box.folder / "readers").unlink()
-    assert "tries it again" in box.listing()["devices"][0]["reason"]
+    reason = box.listing()["devices"][0]["reason"]
+    assert "ago" in reason and "doctor" not in reason  # The doctor does not read a plug-in's devices.
     assert len((box.folder / "readers").read_text().splitlines()) == 1
     search = "__import__('cards').Cards().find_usable_devices(1, model='card')"
+    assert box.ask(search, CARDS="..") == [1]  # Another card will do, so the noted one stays unread.
     assert box.ask(search, CARDS=".") == [0]
+
+
+def test_a_later_scan_notes_a_hang_too(cards):
+    """A plug-in's scan takes a whole deadline even for a waiter, which would pay it at every scan."""
+    box = cards("H", ANYDEVICE_DRIVER_TIMEOUT="3")
+    box.python("""
+        from anydevice.accelerators.vendor.generic import GenericVendor
+        from anydevice.utilities.search.listing import survey
+        survey(GenericVendor("card"), patience=0.1)
+    """)
+    assert "ago" in box.listing()["devices"][0]["reason"]
 
 
 def test_a_plug_in_that_hangs_at_import_does_not_block_the_listing(cards):

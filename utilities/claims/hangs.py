@@ -64,7 +64,7 @@ def _live_notes(ledger: Ledger) -> list[Note]:
             age = time.time() - note.created
             if age >= LIFE_SECONDS:
                 locks.delete(path)
-            elif age >= 0 and note.kernel == kernel_id():
+            elif age >= 0 and note.missed >= 0 and note.kernel == kernel_id():
                 live.append(note)
     return live
 

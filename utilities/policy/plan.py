@@ -12,7 +12,7 @@ from .keeping import Board, Prospect, held_by_waiters, is_open_ended, kept_for_w
 from .models import is_minor
 from .preference import preference_of
 from .request import Request
-from .safety import Flaw, Obstacle, flaw_of, is_asked_for, leaves_out_minor, obstacle_of
+from .safety import Flaw, Obstacle, flaw_of, leaves_out_minor, may_be_asked_for, obstacle_of
 from .selection import Candidate, choose
 from .situation import Situation, situation_of
 
@@ -66,13 +66,21 @@ class Plan(NamedTuple):
 
     def needs_passed_over(self, can_wait: bool) -> set[str]:
         """Return the devices that are noted as hung, if the request would fail for lack of them."""
-        devices = [verdict.device for verdict in self.verdicts]
-        noted = {each.id for each in devices if each.passed_over and is_asked_for(each, self.request)}
-        in_time = sum(each.could_ever_serve for each in self.verdicts)
-        at_once = sum(each.refusal is None for each in self.verdicts)
-        counts = [in_time] if can_wait else [in_time, at_once]
-        is_needed = any(count < self.request.fewest <= count + len(noted) for count in counts)
-        return noted if is_needed else set()
+        request = self.request
+        noted = [
+            each.situation
+            for each in self.verdicts
+            if each.device.passed_over and may_be_asked_for(each.device, request)
+        ]
+        could_serve = sum(each.could_ever_serve for each in self.verdicts)
+        if could_serve < request.fewest <= could_serve + len(noted):
+            return {each.device.id for each in noted}
+        # The job that hung a device often still holds it. Whether a budget fits beside it takes a reading.
+        unreserved = [each for each in noted if not each.reservations or request.budget is not None]
+        usable = sum(each.refusal is None for each in self.verdicts)
+        if not can_wait and usable < request.fewest <= usable + len(unreserved):
+            return {each.device.id for each in unreserved}
+        return set()
 
     def ticket(self, identity: Record) -> Record:
         """Return the record that says what the caller waits for."""

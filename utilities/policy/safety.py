@@ -42,7 +42,7 @@ class Obstacle(Enum):
 def flaw_of(device: Device, request: Request) -> Flaw | None:
     if device.fault:
         return Flaw.UNHEALTHY
-    if not is_asked_for(device, request):
+    if not _is_asked_for(device, request):
         return Flaw.NOT_ASKED_FOR
     if device.torch_problem and request.torch_fit is TorchFit.REQUIRED:
         return Flaw.TORCH_CANNOT_RUN
@@ -53,7 +53,12 @@ def flaw_of(device: Device, request: Request) -> Flaw | None:
     return _memory_flaw(device, request) if request.memory_needs else None
 
 
-def is_asked_for(device: Device, request: Request) -> bool:
+def may_be_asked_for(unread: Device, request: Request) -> bool:
+    """Some backends tell a device's model only when it is read."""
+    return _is_asked_for(unread, request if unread.name else request._replace(models=()))
+
+
+def _is_asked_for(device: Device, request: Request) -> bool:
     is_among = request.among is None or device.id in request.among
     return is_among and (not request.models or is_of_model(device, request.models))
 

@@ -59,6 +59,8 @@ class _Attempt:
             elif needed := plan.needs_passed_over(can_wait=not self._is_last):
                 self._claimant.retry(needed)
                 self._read()
+                # That may have taken a deadline, and another rank's probe must still be outlasted.
+                self._outlast_until = time.monotonic() + driver_timeout()
             elif not chosen:
                 break
             elif grant := self._claim(plan, chosen):

@@ -13,6 +13,7 @@ from ..claims.orphans import of_other_kernels, tidy
 from ..claims.record import LEASE, TICKET, Record
 from ..claims.tickets import Ticket
 from ..policy.caller import Caller, Mine
+from ..policy.models import lacks_model
 from ..policy.plan import Plan, make_plan, offered_devices
 from ..policy.queue import ahead_of
 from ..policy.request import ALL, Request, TorchFit
@@ -21,6 +22,7 @@ from ..system.processes import own_program, printable
 from ..vendors.base import Scan, Vendor
 from ..vendors.device import Device, Inventory
 from . import holdings, ranks, scanning
+from .hangs import have_hung_here
 from .holding import Grant, Holding
 from .introspection import describe_caller
 from .state import state, warn_once
@@ -56,10 +58,14 @@ class Claimant:
 
     def read_devices(self) -> Inventory:
         """Scan. Raises `TooFewVisible` if the request cannot be met by what the driver shows."""
+        with self.ticket.beating():
+            return self._read_devices()
+
+    def _read_devices(self) -> Inventory:
         inventory = self._scan()
-        # Some backends tell a device's model only when it is read.
+        # Some backends tell a device's model only when it is read, so this may be the one that was asked for.
         nameless = {device.id for device in inventory.devices if device.passed_over and not device.name}
-        if nameless and self.request.models:
+        if nameless and lacks_model(offered_devices(inventory, self.request), self.request.models):
             self.retry(nameless)
             inventory = self._scan()
         is_first, self._has_read = not self._has_read, True
@@ -71,13 +77,13 @@ class Claimant:
         self.identity = self.identity._replace(job=job)
         if is_first:
             self._look_after_ledger(offered)
-        with self.ticket.beating():
-            return self._completed(inventory, offered)
+        return self._completed(inventory, offered)
 
     def retry(self, ids: Set[str]) -> None:
-        """Give devices that are noted as hung a whole deadline, as if there were no note."""
+        """Try devices that are noted as hung, as if there were no note."""
         self._retried |= ids
-        self._patience = None
+        # A program that asks in a loop must not pay a whole deadline at every call.
+        self._patience = scanning.SHORT_PATIENCE_SECONDS if have_hung_here(ids) else None
 
     def plan(self, inventory: Inventory) -> Plan:
         request = self.request
@@ -139,8 +145,7 @@ class Claimant:
 
     def _scan(self) -> Inventory:
         began = time.monotonic()
-        with self.ticket.beating():
-            inventory = scanning.scan(self.vendor, Scan(patience=self._patience), self._retried)
+        inventory = scanning.scan(self.vendor, Scan(patience=self._patience), self._retried)
         hung = {device.id for device in inventory.devices if device.hung}
         self._retried |= hung  # This call knows better than its own note.
         if self._patience is None:

@@ -10,7 +10,10 @@ from ..claims.ledger import Ledger
 from ..system.children import driver_timeout
 from ..units import format_seconds
 from ..vendors.base import Scan, Vendor
+from ..vendors.choice import is_hardware
 from ..vendors.device import Device, Inventory
+
+_hung_here: set[str] = set()  # The devices that hung when this process last read them.
 
 
 def scan_past_hangs(vendor: Vendor, wanted: Scan, retried: Set[str] | None) -> Inventory:
@@ -20,18 +23,34 @@ def scan_past_hangs(vendor: Vendor, wanted: Scan, retried: Set[str] | None) -> I
     # A device that missed a short deadline may well meet a longer one.
     binding = {id_ for id_, note in hangs.items() if driver_timeout() <= note.missed}
     heeded = set() if retried is None else binding - retried
-    inventory = vendor.scan(wanted._replace(unread={id_ for id_ in heeded if not hangs[id_].in_probe}))
+    unread = {id_ for id_ in heeded if not hangs[id_].in_probe}
+    began = time.monotonic()
+    inventory = vendor.scan(wanted._replace(unread=unread))
+    # A plug-in's scan takes the whole deadline however little patience was asked for.
+    had_deadline = wanted.patience is None or time.monotonic() - began >= driver_timeout()
+    # Where the caller has a context it needs no probe, so another's probe must not drive it away.
+    heeded -= inventory.contexts.keys() - unread
+
     noted = []
     for device in inventory.devices:
-        note = hangs.get(device.id)
-        if device.hung:
-            if device.id and wanted.patience is None:  # Else it has not had a whole deadline.
+        if device.hung and device.id:
+            _hung_here.add(device.id)
+            if had_deadline:
                 note_hang(ledger, device.id, driver_timeout(), in_probe=False)
-        elif note and not note.in_probe and device.measured:
+            continue
+        if device.measured:
+            _hung_here.discard(device.id)
+        note = hangs.get(device.id)
+        if note and not note.in_probe and device.measured:
             note_recovery(ledger, device.id)
         elif note and not device.fault:
-            noted.append(_with_note(device, note, device.id in heeded))
+            noted.append(_with_note(vendor, device, note, device.id in heeded))
     return inventory.updated(noted)
+
+
+def have_hung_here(ids: Set[str]) -> bool:
+    """Say whether this process has itself seen all of these devices hang while being read."""
+    return ids <= _hung_here
 
 
 def note_probes(probed: Sequence[Device]) -> None:
@@ -44,10 +63,12 @@ def note_probes(probed: Sequence[Device]) -> None:
             note_recovery(ledger, device.id)
 
 
-def _with_note(device: Device, note: Note, is_heeded: bool) -> Device:
+def _with_note(vendor: Vendor, device: Device, note: Note, is_heeded: bool) -> Device:
     age, what = format_seconds(time.time() - note.created), "its probe" if note.in_probe else "it"
     text = f"hung {age} ago: {what} gave no answer within {note.missed:g} s"
     if not is_heeded:
         return device._replace(recent_hang=text)
-    fault = f"{text}; it may need a reset, and `anydevice doctor` tries it again"
+    fault = f"{text}; it may need a reset"
+    if is_hardware(vendor):  # The doctor does not read the devices of other backends.
+        fault += ", and `anydevice doctor` tries it again"
     return device._replace(measured=True, fault=fault, passed_over=True)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack
 
+from ..claims.hangs import Note, read_hangs
 from ..claims.ledger import Ledger
 from ..policy.plan import Plan
 from ..system.children import Children, driver_timeout
@@ -77,16 +78,22 @@ class _Feed:
     def __init__(self, vendor: Vendor, plan: Plan, children: Children, interval: float) -> None:
         self.vendor, self._children, self._interval = vendor, children, interval
         self._start_from(plan)
+        self._notes = self._read_notes(Ledger())
+
+    def _read_notes(self, ledger: Ledger) -> list[Note | None]:
+        hangs = read_hangs(ledger)
+        return [hangs.get(device.id) for device in self._inventory.devices]
 
     def _start_from(self, plan: Plan) -> None:
         inventory = self._inventory = plan.inventory
         healthy = [each for each in inventory.devices if each.measured and not each.fault]
         self._monitor = self.vendor.monitor(healthy, self._children, self._interval) if healthy else None
         self._heard_at = dict.fromkeys((device.id for device in healthy), time.monotonic())
+        is_sick = len(healthy) < len(inventory.devices) or any(each.recent_hang for each in healthy)
         self._rescan_at = math.inf
         if healthy and not self._monitor:
             self._rescan_at = time.monotonic() + _BLIND_RESCAN_SECONDS
-        elif len(healthy) < len(inventory.devices) or (inventory.problem and inventory.problem.is_fault):
+        elif is_sick or (inventory.problem and inventory.problem.is_fault):
             self._rescan_at = time.monotonic() + _SICK_RESCAN_SECONDS
 
     def latest(self, ledger: Ledger) -> Plan:
@@ -96,12 +103,17 @@ class _Feed:
         self._heard_at.update(dict.fromkeys(known, now))
         # Only a scan can tell what has become of a device that falls silent or loses its id.
         is_silent = self._monitor and now > min(self._heard_at.values()) + self._interval + driver_timeout()
-        if readings is None or len(known) < len(readings) or is_silent or now >= self._rescan_at:
+        # No reading shows that someone's probe has hung, or that a note has ended.
+        earlier_notes, self._notes = self._notes, self._read_notes(ledger)
+        is_due = now >= self._rescan_at or self._notes != earlier_notes
+        if readings is None or len(known) < len(readings) or is_silent or is_due:
             self._children.close()
             self._start_from(survey(self.vendor, SHORT_PATIENCE_SECONDS))
         else:
             devices = self._inventory.devices
             self._inventory = self._inventory.updated(
-                device.with_reading(known[device.id]) for device in devices if device.id in known
+                device.with_reading(known[device.id])._replace(recent_hang=device.recent_hang)
+                for device in devices
+                if device.id in known
             )
         return newcomers_plan(self._inventory, ledger)

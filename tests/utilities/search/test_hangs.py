@@ -6,7 +6,7 @@ import time
 
 import fleetsim
 import pytest
-from machine import until
+from machine import ANYDEVICE, needs_cuda_torch, until
 
 from anydevice.utilities.claims.hangs import LIFE_SECONDS, note_hang, note_recovery, read_hangs
 from anydevice.utilities.claims.ledger import Ledger
@@ -83,6 +83,78 @@ def test_a_request_that_would_fail_anyway_does_not_wait(machine):
     assert "hung" in box.ask("find_usable_cuda_devices(2)") and not box.events("hang")
 
 
+def test_a_gpu_that_is_reserved_anyway_is_not_waited_for(machine):
+    box = machine({"gpus": [{}, {"used_mib": 40000}]}, ANYDEVICE_DRIVER_TIMEOUT="3")
+    assert box.start("say(reserve_cuda_devices().devices)\npause()").hear() == [0]
+    box.change({"gpus": [{"faults": ["nvml_hang"]}, {"used_mib": 40000}]})
+    assert noted(box).ask("find_usable_cuda_devices(1)").startswith("DevicesUnavailableError")
+    assert not box.events("hang")
+
+
+def test_a_process_that_keeps_needing_the_gpu_gives_it_one_whole_deadline(machine):
+    box = machine({"gpus": [{"faults": ["nvml_hang"]}, {}]}, ANYDEVICE_DRIVER_TIMEOUT="2")
+    first, second = box.python("""
+        say(attempt(find_usable_cuda_devices, 2))
+        (path,) = __import__("pathlib").Path(os.environ["ANYDEVICE_DIR"]).glob("*.hung")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"missed": 3600}))
+        os.environ["ANYDEVICE_DRIVER_TIMEOUT"] = "1h"  # A second deadline would outlast the test.
+        say(attempt(find_usable_cuda_devices, 2))
+    """).said
+    assert "hung: no answer within 2 s" in first and "hung: no answer;" in second
+
+
+def test_a_program_that_asks_about_the_gpu_gets_its_size(machine):
+    box = noted(machine(HEALTHY))
+    assert box.ask("anydevice.CUDAAccelerator().properties(0).total_memory")
+
+
+@needs_cuda_torch
+def test_anothers_probe_does_not_drive_a_trainer_from_its_gpu(machine):
+    box = machine(HEALTHY, cudart=True)
+    trainer = box.start("""
+        import torch
+        say(str(device := anydevice.CUDAAccelerator().select_device()))
+        weights = torch.empty(1000, device=device)
+        pause()
+        say(str(anydevice.CUDAAccelerator().select_device()))
+    """)
+    assert trainer.hear() == "cuda:0"
+    noted(box, in_probe=True)
+    trainer.resume()
+    assert trainer.hear() == "cuda:0"
+
+
+def test_ranks_agree_after_they_have_waited_for_a_noted_gpu(machine):
+    fleet = {"gpus": [{"faults": ["nvml_hang"]}, {}], "latency_ms": {"context": 1500}}
+    box = noted(machine(fleet, ANYDEVICE_DRIVER_TIMEOUT="4", TORCHELASTIC_RUN_ID="none", MASTER_PORT="1"))
+    note_hang(Ledger(str(box.ledger)), fleetsim.gpu_uuid(1), 30, in_probe=False)  # This one has recovered.
+    code = "say(attempt(find_usable_cuda_devices, 1))\npause()"
+    ranks = [box.start(code, LOCAL_RANK=rank) for rank in "01"]
+    assert [rank.hear() for rank in ranks] == [[1], [1]]
+
+
+def test_the_watch_follows_the_notes(machine):
+    box = machine(HEALTHY)
+    watcher = box.spawn(ANYDEVICE, "list", "--watch", "--json")
+
+    def await_first(status, flags):
+        def is_shown():
+            first = watcher.hear()["devices"][0]
+            return (first["status"], [flag["kind"] for flag in first["flags"]]) == (status, flags)
+
+        until(is_shown)
+
+    await_first("usable", [])
+    noted(box, in_probe=True, missed=2)
+    await_first("usable", ["hung"])
+    box.change({"gpus": [{"used_mib": 40000}, {}]})
+    await_first("occupied", ["hung"])
+    noted(box, in_probe=True)
+    await_first("unhealthy", [])
+    note_recovery(Ledger(str(box.ledger)), FIRST)
+    await_first("occupied", [])
+
+
 def test_a_waiter_that_others_will_serve_leaves_it_alone(machine):
     box = noted(machine({"gpus": [{"faults": ["context_hang"]}, {}]}), in_probe=True)
     holder = box.start("say(reserve_cuda_devices().devices)\npause()")
@@ -99,6 +171,17 @@ def test_the_doctor_tries_it_again(machine, in_probe):
     assert statuses(box) == ["unhealthy", "usable"]
     assert "hung" not in box.cli("doctor").stdout
     assert statuses(box) == ["usable", "usable"]
+
+
+def test_the_doctor_probes_a_hung_gpu_once(machine):
+    box = machine({"gpus": [{"faults": ["context_hang"]}]}, ANYDEVICE_DRIVER_TIMEOUT="2")
+    assert "hung: its probe" in box.with_torch("2.9.0", cuda="13.0").cli("doctor").stdout
+    assert len(box.events("hang")) == 1
+
+
+def test_the_doctor_says_when_it_could_not_try_the_gpu(machine):
+    box = noted(machine({"gpus": [{"used_mib": 40000}, {}]}).with_torch("2.9.0", cuda="13.0"), in_probe=True)
+    assert "It was not probed again" in box.cli("doctor").stdout
 
 
 def test_an_executor_that_needs_the_gpu_is_not_refused(machine):
@@ -131,7 +214,13 @@ def test_an_expired_note_is_deleted(tmp_path):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"kernel": "before a reboot"}, {"created": 1e18}, {"created": float("nan")}, {"missed": "long"}],
+    [
+        {"kernel": "before a reboot"},
+        {"created": 1e18},
+        {"created": float("nan")},
+        {"missed": "long"},
+        {"missed": float("nan")},
+    ],
     ids=str,
 )
 def test_a_note_that_cannot_be_true_is_ignored(tmp_path, fields):
