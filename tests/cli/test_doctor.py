@@ -79,7 +79,7 @@ def test_fleets(machine, fleet):
     findings = diagnose(box, *FLEETS[fleet])
     assert findings["cuda"]["status"] == ("absent" if "driver" in fleet else "ok")
     assert findings["cpu"]["status"] == "ok" and findings["mps"]["status"] == "absent"
-    assert list(box.ledger.iterdir()) == []
+    assert [path.suffix for path in box.ledger.iterdir()] == ([".hung"] if "hang" in fleet else [])
     has_company = fleet in ("mig", "single-busy", "recorded-idle", "recorded-load")
     assert has_company or not [each for each in box.collisions() if each["gpu"] != 2]
 
