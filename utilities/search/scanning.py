@@ -1,4 +1,7 @@
-"""Asking a vendor for its devices. The answer is kept, so that only the first count starts a child."""
+"""Asking a vendor for its devices. The answer is kept, so that only the first count starts a child.
+
+A search imports this before it can start the scan's child, so what needs the ledger is imported later.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from ..exceptions import warn
 from ..system.children import Children
 from ..vendors.base import Scan, Vendor
 from ..vendors.device import Device, Inventory
-from .hangs import note_probes, scan_past_hangs
 
 # A process that has seen a device hang does not give it a whole deadline at every later scan.
 SHORT_PATIENCE_SECONDS = 2.0
@@ -40,6 +42,8 @@ def known_inventory(vendor: Vendor, usage: bool = False) -> Inventory:
 
 def scan(vendor: Vendor, wanted: Scan, retried: Set[str] | None = frozenset()) -> Inventory:
     """Devices that are noted as hung are not waited for, other than the `retried` ones. None retries all."""
+    from .hangs import scan_past_hangs
+
     circumstances, latest = vendor.circumstances(), _latest.get(vendor)
     if wanted.patience is None and latest and any(device.hung for device in latest.inventory.devices):
         wanted = wanted._replace(patience=SHORT_PATIENCE_SECONDS)
@@ -56,6 +60,8 @@ def with_warnings_given(inventory: Inventory) -> Inventory:
 
 def probe(vendor: Vendor, devices: Sequence[Device], children: Children) -> list[Device]:
     """Return the devices, each now `proven`, `full` or with a `fault`. The children have ended."""
+    from .hangs import note_probes
+
     if not devices:
         return []
     outcomes = vendor.probe(devices, children)

@@ -7,12 +7,20 @@ import _thread
 import marshal
 import os
 import sys
+from _queue import SimpleQueue
+from io import BufferedReader
+
+Order = tuple[dict[str, object], dict[str, str]]  # The request, and the variables to set first.
 
 
-def _end_with_parent(requests: int) -> None:
-    # The parent never writes again, so this returns when it dies, even while the driver hangs.
-    os.read(requests, 1)
-    os._exit(1)
+def _listen(requests: BufferedReader, orders: "SimpleQueue[Order]") -> None:
+    """Pass the request on, and then end this process when the parent goes."""
+    try:
+        orders.put(marshal.load(requests))
+        # The parent never writes again, so this returns when it dies, even while the driver hangs.
+        os.read(requests.fileno(), 1)
+    finally:
+        os._exit(1)
 
 
 def main() -> None:
@@ -25,11 +33,14 @@ def main() -> None:
     parents_path = marshal.load(requests)
     folder, name = os.path.split(sys.argv[1].removesuffix(".py"))
     sys.path = [*sys.path, folder, *parents_path] if folder else parents_path
+    orders: SimpleQueue[Order] = SimpleQueue()
+    _thread.start_new_thread(_listen, (requests, orders))
     try:
-        if folder:
-            __import__(name)  # Now, since a worker that was started ahead has time until its request comes.
-        request, variables = marshal.load(requests)
-        _thread.start_new_thread(_end_with_parent, (requests.fileno(),))
+        if folder:  # A worker that was started ahead has time until its request comes.
+            worker = __import__(name)
+            if hasattr(worker, "prepare"):
+                worker.prepare()
+        request, variables = orders.get()
         os.environ.update(variables)
         for message in __import__(name, fromlist=["work"]).work(request):
             marshal.dump(message, replies)

@@ -5,6 +5,7 @@ Threads cannot do this: they would poison fork, and one that hangs keeps the lib
 
 A worker is a module with a generator `work(request)` that yields dicts of plain values. A *bare* one runs
 under `python -I -S`, outside the package, and imports as little as it can: every search pays for its start.
+It may also have a function `prepare`, which runs at once, before the request and its variables have come.
 """
 
 from __future__ import annotations

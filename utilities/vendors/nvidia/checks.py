@@ -13,8 +13,8 @@ from ..findings import ABSENT, FAULT, NOTE, OK, Finding
 from .masks import MASK, NO_DEVICE, ORDER, read_mask
 from .problems import known_cause, sentence
 from .readings import has_plain_numbers, is_instance, traits_of
-from .scanning import CUDA_WORKER
 from .torch_fit import driver_problem, split_version
+from .workers import CUDA_WORKER
 
 
 def check(inventory: Inventory) -> Iterator[Finding]:

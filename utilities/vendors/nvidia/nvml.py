@@ -10,8 +10,8 @@ from ..base import Monitor, Scan
 from ..device import Device, Link
 from .masks import UUID_PREFIXES
 from .readings import to_device
+from .workers import NVML_WORKER
 
-NVML_WORKER = f"{__package__}.nvml_worker"
 _STALL_SECONDS = 1.0
 _MONITOR_SECONDS = 0.15
 _HUNG_REMEDY = "reset it, or hide it with CUDA_VISIBLE_DEVICES"

@@ -27,6 +27,25 @@ _RECOVERIES = {
     7: "a reboot",
 }
 
+_nvml: library.Nvml | None = None
+
+
+def prepare() -> None:
+    """Start NVML, which is slow, while the caller is still importing the search."""
+    try:
+        _started_nvml()
+    except (OSError, library.NvmlError):
+        return  # `work` meets the same error, and reports it.
+
+
+def _started_nvml() -> library.Nvml:
+    global _nvml
+    if _nvml is None:
+        nvml = library.Nvml()
+        nvml.call("InitWithFlags", 0)
+        _nvml = nvml
+    return _nvml
+
 
 def work(request: Fields) -> Iterator[Fields]:
     """Yield the count, each GPU's identity, the links, and each GPU's usage.
@@ -35,8 +54,7 @@ def work(request: Fields) -> Iterator[Fields]:
     leave out) and `repeat` (seconds).
     """
     try:
-        nvml = library.Nvml()
-        nvml.call("InitWithFlags", 0)
+        nvml = _started_nvml()
         count = nvml.number("DeviceGetCount_v2")
     except OSError as error:
         yield {"error": str(error), "absent": True}

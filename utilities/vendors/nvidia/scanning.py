@@ -13,8 +13,7 @@ from .caller import StartedCuda, started_cuda
 from .masks import MASK, ORDER, UUID_PREFIXES, read_mask
 from .nvml import NvmlScan
 from .readings import has_one_model, has_plain_numbers, to_device, traits_of
-
-CUDA_WORKER = f"{__package__}.cuda_worker"
+from .workers import CUDA_WORKER
 
 
 def scan(wanted: Scan) -> Inventory:

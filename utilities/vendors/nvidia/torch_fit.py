@@ -12,7 +12,7 @@ from ...system.children import ask
 from ...system.host import IS_WINDOWS, torch_build, torch_folder
 from ..device import Device
 from .readings import traits_of
-from .scanning import CUDA_WORKER
+from .workers import CUDA_WORKER
 
 Capability = tuple[int, int]
 

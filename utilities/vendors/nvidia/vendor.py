@@ -1,4 +1,4 @@
-"""NVIDIA's side of the seam."""
+"""NVIDIA's side of the seam. A search waits for this module's import, so most work is imported on use."""
 
 from __future__ import annotations
 
@@ -11,11 +11,9 @@ from ..base import Monitor, Scan, Vendor
 from ..device import Device, Inventory
 from ..findings import Finding
 from ..probing import Outcome
-from . import scanning
 from .masks import MASK, NO_DEVICE, ORDER
-from .nvml import NVML_WORKER, NvmlMonitor
-from .problems import probe_outcome
 from .readings import has_one_model, has_plain_numbers, is_instance
+from .workers import CUDA_WORKER, NVML_WORKER
 
 
 class Nvidia(Vendor):
@@ -24,23 +22,25 @@ class Nvidia(Vendor):
     runtime = "CUDA"
     masks = (MASK,)
     scan_worker = NVML_WORKER
-    probe_worker = scanning.CUDA_WORKER
+    probe_worker = CUDA_WORKER
 
     def seems_present(self) -> bool:
         has_module = os.path.exists("/proc/driver/nvidia")
         return has_module or has_library("libcuda.so.1") or has_library("libnvidia-ml.so.1")
 
     def scan(self, wanted: Scan) -> Inventory:
-        return scanning.scan(wanted)
+        from .scanning import scan
+
+        return scan(wanted)
 
     def probe(self, devices: Sequence[Device], children: Children) -> dict[str, Outcome]:
+        from .problems import probe_outcome
+
         probes = {}
         for device in devices:
             # A GPU that only CUDA knows may not answer to its UUID in a mask. The worker finds it anyway.
             mask = {} if device.number is None else {MASK: device.id}
-            probes[device.id] = children.start(scanning.CUDA_WORKER, bare=True).send(
-                {"probe": device.id}, mask
-            )
+            probes[device.id] = children.start(CUDA_WORKER, bare=True).send({"probe": device.id}, mask)
         answers = children.first_answers(probes.values())
         return {device.id: probe_outcome(device, answers.get(probes[device.id])) for device in devices}
 
@@ -63,6 +63,8 @@ class Nvidia(Vendor):
         return super().circumstances(), os.environ.get(ORDER)
 
     def monitor(self, devices: Sequence[Device], children: Children, pause: float = 0) -> Monitor | None:
+        from .nvml import NvmlMonitor
+
         is_known_to_nvml = all(device.number is not None for device in devices)
         return NvmlMonitor(devices, children, pause) if is_known_to_nvml else None
 
