@@ -29,9 +29,12 @@ _Result = TypeVar("_Result")
 
 
 def on_first_vendor(
-    vendors: Iterable[Vendor], request: Request, search: Callable[[Vendor], _Result]
+    vendors: Iterable[Vendor], request: Request, search: Callable[[Vendor], _Result], cpu_option: str | None
 ) -> _Result:
-    """Search on the first vendor that has devices, and the model. The search's own scan tells which."""
+    """Search on the first vendor that has devices, and the model. The search's own scan tells which.
+
+    `cpu_option` is how this caller can ask for the CPU instead.
+    """
     absences: dict[Vendor, str] = {}
     without_model: dict[Vendor, ValueError] = {}
     for vendor in vendors:
@@ -47,7 +50,10 @@ def on_first_vendor(
                 without_model[vendor] = error
             else:
                 raise
-    raise next(iter(without_model.values()), ValueError(" ".join(["No GPU is visible.", *absences.values()])))
+    sentences = ["No GPU is visible.", *absences.values()]
+    if cpu_option:
+        sentences.append(f"To run on the CPU, give {cpu_option}.")
+    raise next(iter(without_model.values()), ValueError(" ".join(sentences)))
 
 
 def find_ordinals(vendor: Vendor, request: Request) -> list[int]:
@@ -107,7 +113,9 @@ def reserve_devices(
 
         return NoDevices(cpu_variables())
     vendors = candidates(name, for_torch=True)
-    return on_first_vendor(vendors, request, lambda vendor: reserve(vendor, request, is_named=name != AUTO))
+    return on_first_vendor(
+        vendors, request, lambda vendor: reserve(vendor, request, is_named=name != AUTO), 'accelerator="cpu"'
+    )
 
 
 def list_devices(accelerator: str | None = None) -> list[DeviceInfo]:

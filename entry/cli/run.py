@@ -7,6 +7,7 @@ import shutil
 from argparse import Namespace
 from collections.abc import Sequence
 
+from ..accelerators.device_names import ALIASES, CHOICES
 from ..utilities.claims.record import LEASE, RESERVATION
 from ..utilities.exceptions import warn
 from ..utilities.launchers.mask_dropping import why_mask_is_dropped, why_ranks_would_share
@@ -17,6 +18,7 @@ from ..utilities.system.host import BAD_PROGRAM_REMEDY
 from ..utilities.system.jobs import become_job
 from ..utilities.system.locks import CAN_LOCK, FlagFile
 from ..utilities.system.scripts import script_in
+from ..utilities.vendors.base import ACCELERATOR_VARIABLE, Vendor
 from ..utilities.vendors.choice import AUTO, CPU, cpu_variables, parse_name
 from ..utilities.vendors.device import Device
 from . import CANNOT_START, NOT_FOUND
@@ -47,6 +49,7 @@ def main(options: Namespace) -> int:
         if masks and len(grant.devices) > 1 and (shared := why_ranks_would_share(command, masks[0])):
             warn(shared)
         environment = holdings.environment_for_job([grant.holding], _variables(grant, accelerator))
+        _warn_if_preset_differs(environment.get(ACCELERATOR_VARIABLE, ""), grant.holding.vendor)
         return _start(command, environment, ", ".join(map(_name_of, grant.devices)), grant.holding.entry.file)
     finally:
         holdings.release(grant.holding)
@@ -56,6 +59,15 @@ def _variables(grant: Grant, accelerator: str) -> dict[str, str]:
     variables = grant.job_variables(is_named=accelerator != AUTO)
     is_shared_by_ranks = grant.holding.entry.record.job is not None
     return variables if is_shared_by_ranks else variables | as_own_devices()
+
+
+def _warn_if_preset_differs(preset: str, vendor: Vendor) -> None:
+    kind = preset.partition(":")[0].strip().lower()
+    if ALIASES.get(kind, kind) not in ("", *CHOICES, vendor.accelerator):
+        warn(
+            f"The job inherits {ACCELERATOR_VARIABLE}={preset!r:.60}, so it may leave its {vendor.name} GPUs "
+            "unused. Unset that variable, or give --accelerator."
+        )
 
 
 def _name_of(device: Device) -> str:

@@ -40,6 +40,9 @@ def search(
 ) -> Grant:
     """`wait` is how this command is told to wait."""
     outcome = on_first_vendor(
-        candidates(accelerator), request, lambda vendor: acquire(vendor, request, status, command, name)
+        candidates(accelerator),
+        request,
+        lambda vendor: acquire(vendor, request, status, command, name),
+        cpu_option="--accelerator cpu" if command else None,
     )
     return granted(outcome, Spelling(wait, "--allow-busy"))

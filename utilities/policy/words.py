@@ -17,6 +17,7 @@ from .safety import Flaw, Obstacle, is_busy, is_crowded
 from .situation import Situation
 
 _WORTH_MENTIONING = 256 * MIB
+_RELEASE_HINT = "This process holds GPUs itself. release_devices() gives them back."
 
 
 class Spelling(NamedTuple):
@@ -144,13 +145,17 @@ def summary(plan: Plan) -> str:
 
 def who_is_in_the_way(plan: Plan) -> str:
     lines = [f"anydevice is waiting for {plural(plan.request.fewest, 'GPU')}.", *_table(_reasons(plan))]
-    if any(rival.token in plan.caller.holds for rival in plan.rivals):
-        lines.append("This process holds GPUs itself. release_devices() gives them back.")
+    if _is_in_own_way(plan):
+        lines.append(_RELEASE_HINT)
     if any(map(_has_only_idle_contexts, plan.verdicts)):
         lines.append(
             "If these are idle workers of your own pool, their contexts add up: use DevicePoolExecutor."
         )
     return "\n".join(lines)
+
+
+def _is_in_own_way(plan: Plan) -> bool:
+    return any(rival.token in plan.caller.holds for rival in plan.rivals)
 
 
 def _has_only_idle_contexts(verdict: Verdict) -> bool:
@@ -171,6 +176,8 @@ def shortage(plan: Plan, spelling: Spelling) -> DevicesUnavailableError:
     if not plan.is_possible():
         lines.append("Waiting would not help. Ask for fewer GPUs or less memory.")
         return ImpossibleRequestError("\n".join(lines), reasons)
+    if _is_in_own_way(plan):
+        lines.append(_RELEASE_HINT)
     remedy = f"Wait {'longer ' if request.timeout else ''}with {spelling.wait}"
     if _would_busy_ones_do(plan):
         remedy += f", or accept a busy GPU with {spelling.accept}"

@@ -159,3 +159,8 @@ def test_orphans_keep_a_killed_jobs_gpu_reserved(machine):
     until(lambda: box.listing()["queue"])
     os.kill(worker, signal.SIGKILL)
     assert waiter.hear() == [0, 1]
+
+
+def test_a_caller_that_is_in_its_own_way_is_told_how_to_get_out(machine):
+    refusal = machine({"gpus": [{}]}).ask("[reserve_devices(), reserve_devices()]")
+    assert "release_devices() gives them back" in refusal
