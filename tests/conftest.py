@@ -12,6 +12,9 @@ settings.load_profile("seeded")
 # A shell starts a background command with SIGINT ignored, and every child of the tests would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# The workers already fill the cores, and torch's idle threads would spin on them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def compiler():

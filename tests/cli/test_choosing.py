@@ -46,7 +46,9 @@ def test_all_takes_the_usable_ones_and_the_log_names_them_as_the_vendors_tool_do
     box = machine("busy-lab", CUDA_VISIBLE_DEVICES="0,5,7", ANYDEVICE_ACCELERATOR="cpu")
     result = box.cli("run", "-n", "all", "--", "printenv", "CUDA_VISIBLE_DEVICES")
     assert result.stdout == "5,7\n"
-    assert result.stderr == "anydevice: starting on cuda:1 (GPU 5), cuda:2 (GPU 7)\n"
+    warning, start = result.stderr.splitlines()
+    assert "inherits ANYDEVICE_ACCELERATOR='cpu'" in warning
+    assert start == "anydevice: starting on cuda:1 (GPU 5), cuda:2 (GPU 7)"
 
 
 @pytest.mark.parametrize("fleet", ["single-busy", "driver-mismatch"])

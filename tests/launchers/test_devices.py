@@ -105,11 +105,17 @@ report(searched_index("cuda", num_cuda_devices(), find_usable_cuda_devices), wai
 def test_mpi_ranks_that_accept_busy_gpus_do_not_take_each_others(cluster, launcher):
     busy = [{"processes": [{"memory_mib": used, "type": "compute"}]} for used in (40_000, 50_000)]
     code = """
+import glob
 from anydevice.accelerators.local_rank import searched_index
 def seat(min_free):
     find = lambda count: find_usable_cuda_devices(count, allow_busy=True, min_free=min_free)
     return attempt(searched_index, "cuda", 3, find)
-report([seat("60G"), seat("20G")], wait_for=2)
+refusal = seat("60G")
+# A rank that was still at that call would take the other's next answer.
+open(f"refused-{os.getpid()}", "w").close()
+while len(glob.glob("refused-*")) < 2:
+    time.sleep(0.05)
+report([refusal, seat("20G")], wait_for=2)
 """
     line = f"{launcher} -n 2 bash -c '$RANK_SCRIPT; exit $?'"  # Each rank has a parent of its own.
     refusals, seats = zip(*cluster({"gpus": [{}, *busy]}).reports(line, code), strict=True)
