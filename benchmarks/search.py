@@ -99,7 +99,7 @@ def real(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--real", action="store_true", help="use this machine's GPUs, not the simulator")
     options = parser.parse_args()
     (real if options.real else simulated)(options.rounds)
