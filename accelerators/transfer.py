@@ -40,14 +40,22 @@ def _copy(accelerator: Accelerator, tensor: torch.Tensor, device: torch.device) 
     if source.type != "cpu" and not is_direct:
         tensor = tensor.cpu()
     if dtype is not tensor.dtype:
-        warn_once(
-            f"{accelerator.name()}:{device.index or 0} has no {tensor.dtype}, so such tensors become "
-            f"{dtype}. Convert them yourself to avoid this warning."
-        )
-        tensor = tensor.to(dtype)
+        tensor = in_stored_dtype(accelerator, tensor, device)
     # CUDA runs later work after the copy, and holds on to the source. Toward the CPU or MPS, not waiting
     # gives garbage.
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def in_stored_dtype(accelerator: Accelerator, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return the tensor, where it is, in a dtype that the device can hold."""
+    dtype = accelerator.stored_dtype(tensor.dtype, device)
+    if dtype is tensor.dtype:
+        return tensor
+    warn_once(
+        f"{accelerator.name()}:{device.index or 0} has no {tensor.dtype}, so such tensors become "
+        f"{dtype}. Convert them yourself to avoid this warning."
+    )
+    return tensor.to(dtype)
 
 
 class _Transfer:

@@ -9,6 +9,8 @@ import torch
 
 from ..accelerator import Accelerator
 from ..moving import move_module
+from ..nested import map_nested
+from ..transfer import in_stored_dtype
 from .deriving import Derived
 
 
@@ -89,6 +91,14 @@ class _Placement(Derived):
     def model_to_device(self) -> None:  # Trainer
         self.accelerator.backend.to(self.lightning_module, self.root_device)
         super().model_to_device()
+
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, *more: Any, **named: Any
+    ) -> Any:
+        """Lightning moves a batch as it is, and torch-directml aborts on a dtype that it lacks."""
+        backend, target = self.accelerator.backend, device or self.root_device
+        batch = map_nested(batch, (torch.Tensor,), lambda tensor: in_stored_dtype(backend, tensor, target))
+        return super().batch_to_device(batch, device, *more, **named)
 
     def module_to_device(self, module: torch.nn.Module) -> None:  # Fabric
         self.accelerator.backend.to(module, self.root_device)

@@ -123,6 +123,13 @@ def check_trainer_takes_one_adapter_and_validates_without_inference_mode(package
     assert trainer.accelerator.get_device_stats(trainer.strategy.root_device)["memory.total"] == 8 * 2**30
 
 
+def check_trainer_converts_a_batch_that_would_abort_directml(package):
+    model, x = MODELS[package](), torch.ones(8, 4, dtype=torch.bfloat16)
+    with pytest.warns(UserWarning, match="has no torch.bfloat16"):
+        new_trainer(package, "directml").validate(model, DataLoader(TensorDataset(x)), verbose=False)
+    assert model.seen == {("privateuseone:0", torch.float32, True)}
+
+
 def check_trainer_learns_twice_with_an_optimizer_built_first(package):
     model = MODELS[package]()
     optimizer = model.configure_optimizers()
