@@ -42,12 +42,15 @@ def known_inventory(vendor: Vendor, usage: bool = False) -> Inventory:
 
 def scan(vendor: Vendor, wanted: Scan, retried: Set[str] | None = frozenset()) -> Inventory:
     """Devices that are noted as hung are not waited for, other than the `retried` ones. None retries all."""
-    from .hangs import scan_past_hangs
-
     circumstances, latest = vendor.circumstances(), _latest.get(vendor)
     if wanted.patience is None and latest and any(device.hung for device in latest.inventory.devices):
         wanted = wanted._replace(patience=SHORT_PATIENCE_SECONDS)
-    inventory = scan_past_hangs(vendor, wanted, retried) if wanted.usage else vendor.scan(wanted)
+    if wanted.usage:
+        from .hangs import scan_past_hangs
+
+        inventory = scan_past_hangs(vendor, wanted, retried)
+    else:
+        inventory = vendor.scan(wanted)
     _latest[vendor] = _Latest(circumstances, inventory, len(inventory.visible), wanted.usage)
     return inventory
 
