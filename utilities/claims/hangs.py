@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..system import locks
 from ..system.host import kernel_id
 from .entry import ALIVE, new_token
-from .ledger import Ledger
+from .ledger import Ledger, LedgerError
 
 LIFE_SECONDS = 300
 _SUFFIX = ".hung"
@@ -57,8 +57,12 @@ def note_recovery(ledger: Ledger, device_id: str) -> None:
 
 def _live_notes(ledger: Ledger) -> list[Note]:
     """Read the notes, and delete those that have expired, as far as this user may."""
+    try:
+        names = ledger.names()
+    except LedgerError:  # Whoever needs the records will report that. Describing a device does not.
+        return []
     live = []
-    for name in ledger.names():
+    for name in names:
         path = os.path.join(ledger.directory, name)
         if name.endswith(_SUFFIX) and (note := _read(path)):
             age = time.time() - note.created

@@ -1,5 +1,6 @@
 """A machine pays for a hung GPU once, and the note on it never makes a request fail."""
 
+import errno
 import json
 import os
 import time
@@ -235,3 +236,8 @@ def test_junk_is_ignored(tmp_path):
     os.mkfifo(tmp_path / "pipe.hung")
     (tmp_path / "folder.hung").mkdir()
     assert not read_hangs(Ledger(str(tmp_path)))
+
+
+def test_a_folder_that_cannot_be_read_has_no_notes(tmp_path, mocker):
+    mocker.patch("os.listdir", side_effect=OSError(errno.EIO, os.strerror(errno.EIO)))
+    assert read_hangs(Ledger(str(tmp_path))) == {}
