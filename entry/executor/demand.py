@@ -9,6 +9,7 @@ from collections.abc import Set
 
 from ..utilities.claims.record import LEASE
 from ..utilities.policy import words
+from ..utilities.policy.plan import Plan
 from ..utilities.policy.request import Request, TorchFit
 from ..utilities.policy.safety import Flaw
 from ..utilities.search.claimant import Claimant
@@ -16,6 +17,7 @@ from ..utilities.search.survey import TooFewVisible
 from ..utilities.system import locks
 from ..utilities.system.processes import own_program
 from ..utilities.vendors.base import Vendor
+from ..utilities.vendors.device import Device
 from .parcels import pack
 from .task import Order
 
@@ -28,13 +30,13 @@ class Demand:
         self._shared_out: Set[str] | None = None  # Where there are no claims, the devices to deal to tasks.
         if vendor is None:
             return
-        flaws = _flaws_of_devices(vendor, request)
-        suitable = {device_id for device_id, flaw in flaws.items() if flaw is None}
+        plan = _possible_plan(vendor, request)
         if not locks.CAN_LOCK:
-            self._shared_out = suitable
+            self._shared_out = {device.id for device in _suitable(plan)}
             request = request._replace(kind=LEASE)
-        elif Flaw.TORCH_CANNOT_RUN in flaws.values():  # Finding that out is too slow to repeat for each task.
-            request = request._replace(among=suitable)
+        elif any(verdict.device.torch_problem for verdict in plan.verdicts):
+            # Finding that out is too slow to repeat for each task.
+            request = request._replace(among={device.id for device in _suitable(plan) + _may_recover(plan)})
         self._order = self._order._replace(request=request._replace(timeout=math.inf))
 
     def order_beside(self, taken: Set[str]) -> Order | None:
@@ -47,7 +49,7 @@ class Demand:
         return self._order._replace(request=request._replace(among=left))
 
 
-def _flaws_of_devices(vendor: Vendor, request: Request) -> dict[str, Flaw | None]:
+def _possible_plan(vendor: Vendor, request: Request) -> Plan:
     claimant = Claimant(vendor, request._replace(torch_fit=TorchFit.REQUIRED), (), None)
     try:
         plan = claimant.plan(claimant.read_devices())
@@ -58,9 +60,18 @@ def _flaws_of_devices(vendor: Vendor, request: Request) -> dict[str, Flaw | None
         raise ValueError(str(error)) from None
     if not plan.is_possible():
         raise words.shortage(plan, words.Spelling())
-    return {
-        verdict.device.id: verdict.refusal
-        if isinstance(verdict.refusal, Flaw) and not verdict.device.starting
-        else None
-        for verdict in plan.verdicts
-    }
+    return plan
+
+
+def _suitable(plan: Plan) -> list[Device]:
+    return [
+        each.device
+        for each in plan.verdicts
+        if not isinstance(each.refusal, Flaw) or (each.device.starting and not each.device.torch_problem)
+    ]
+
+
+def _may_recover(plan: Plan) -> list[Device]:
+    """A sweep can outlast a fault. Little may be known of a sick device, so its model speaks for it."""
+    models = {device.name for device in _suitable(plan) if device.name}
+    return [each.device for each in plan.verdicts if each.device.fault and each.device.name in models]

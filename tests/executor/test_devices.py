@@ -8,6 +8,9 @@ from fleetsim import gpu_uuid
 from machine import ANYDEVICE, JOB, needs_cuda_torch, until
 from sweeping import processes_on
 
+from anydevice.utilities.claims.hangs import note_hang, note_recovery
+from anydevice.utilities.claims.ledger import Ledger
+
 NO_LOCKS = "import sys; sys.modules['fcntl'] = None"
 
 
@@ -78,6 +81,43 @@ def test_a_card_that_torch_has_no_kernels_for_is_left_out(lab):
         say(attempt(DevicePoolExecutor, num_devices=2))
     """)
     assert result.said[0] == [gpu_uuid(1)] * 2 and "has no kernels for the Tesla K80" in result.said[1]
+
+
+@needs_cuda_torch
+@pytest.mark.parametrize("first", [{"name": "Tesla K80", "capability": [3, 7]}, {"used_mib": 40000}], ids=str)
+def test_a_card_that_recovers_joins_the_sweep(lab, first):
+    machine = lab({"gpus": [first, {}, {}]})
+    ledger = Ledger(str(machine.box.ledger))
+    note_hang(ledger, gpu_uuid(2), 30, in_probe=False)
+    sweep = machine.start("""
+        with DevicePoolExecutor() as pool:
+            say("created")
+            pause()
+            say(sorted(pool.map(hold, "ab")))
+    """)
+    assert sweep.hear() == "created"
+    note_recovery(ledger, gpu_uuid(2))
+    sweep.resume()
+    machine.holder("a"), machine.holder("b")
+    machine.let_go("a"), machine.let_go("b")
+    assert sweep.hear() == sorted([gpu_uuid(1), gpu_uuid(2)])
+
+
+@needs_cuda_torch
+def test_a_card_that_recovers_stays_out_if_torch_has_no_kernels_for_it(lab):
+    machine = lab({"gpus": [{"name": "Tesla K80", "capability": [3, 7]}, {}]})
+    ledger = Ledger(str(machine.box.ledger))
+    note_hang(ledger, gpu_uuid(0), 30, in_probe=False)
+    sweep = machine.start("""
+        with DevicePoolExecutor() as pool:
+            say("created")
+            pause()
+            say(list(pool.map(use_gpus, [2, 0])))
+    """)
+    assert sweep.hear() == "created"
+    note_recovery(ledger, gpu_uuid(0))
+    sweep.resume()
+    assert sweep.hear() == [gpu_uuid(1)] * 2
 
 
 @pytest.mark.parametrize("vendor", ["amd", "intel"])
