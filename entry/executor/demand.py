@@ -11,7 +11,6 @@ from ..utilities.claims.record import LEASE
 from ..utilities.policy import words
 from ..utilities.policy.plan import Plan
 from ..utilities.policy.request import Request, TorchFit
-from ..utilities.policy.safety import Flaw
 from ..utilities.search.claimant import Claimant
 from ..utilities.search.survey import TooFewVisible
 from ..utilities.system import locks
@@ -67,7 +66,7 @@ def _suitable(plan: Plan) -> list[Device]:
     return [
         each.device
         for each in plan.verdicts
-        if not isinstance(each.refusal, Flaw) or (each.device.starting and not each.device.torch_problem)
+        if each.could_ever_serve or (each.device.starting and not each.device.torch_problem)
     ]
 
 
