@@ -83,21 +83,27 @@ def test_a_card_that_torch_has_no_kernels_for_is_left_out(lab):
     assert result.said[0] == [gpu_uuid(1)] * 2 and "has no kernels for the Tesla K80" in result.said[1]
 
 
+def sweep_after_recovery(machine, gpu, expression):
+    """Create a pool while `gpu` is noted as hung. Once it has recovered, the sweep says `expression`."""
+    ledger = Ledger(str(machine.box.ledger))
+    note_hang(ledger, gpu_uuid(gpu), 30, in_probe=False)
+    sweep = machine.start(f"""
+        with DevicePoolExecutor() as pool:
+            say("created")
+            pause()
+            say({expression})
+    """)
+    assert sweep.hear() == "created"
+    note_recovery(ledger, gpu_uuid(gpu))
+    sweep.resume()
+    return sweep
+
+
 @needs_cuda_torch
 @pytest.mark.parametrize("first", [{"name": "Tesla K80", "capability": [3, 7]}, {"used_mib": 40000}], ids=str)
 def test_a_card_that_recovers_joins_the_sweep(lab, first):
     machine = lab({"gpus": [first, {}, {}]})
-    ledger = Ledger(str(machine.box.ledger))
-    note_hang(ledger, gpu_uuid(2), 30, in_probe=False)
-    sweep = machine.start("""
-        with DevicePoolExecutor() as pool:
-            say("created")
-            pause()
-            say(sorted(pool.map(hold, "ab")))
-    """)
-    assert sweep.hear() == "created"
-    note_recovery(ledger, gpu_uuid(2))
-    sweep.resume()
+    sweep = sweep_after_recovery(machine, 2, "sorted(pool.map(hold, 'ab'))")
     machine.holder("a"), machine.holder("b")
     machine.let_go("a"), machine.let_go("b")
     assert sweep.hear() == sorted([gpu_uuid(1), gpu_uuid(2)])
@@ -106,17 +112,7 @@ def test_a_card_that_recovers_joins_the_sweep(lab, first):
 @needs_cuda_torch
 def test_a_card_that_recovers_stays_out_if_torch_has_no_kernels_for_it(lab):
     machine = lab({"gpus": [{"name": "Tesla K80", "capability": [3, 7]}, {}]})
-    ledger = Ledger(str(machine.box.ledger))
-    note_hang(ledger, gpu_uuid(0), 30, in_probe=False)
-    sweep = machine.start("""
-        with DevicePoolExecutor() as pool:
-            say("created")
-            pause()
-            say(list(pool.map(use_gpus, [2, 0])))
-    """)
-    assert sweep.hear() == "created"
-    note_recovery(ledger, gpu_uuid(0))
-    sweep.resume()
+    sweep = sweep_after_recovery(machine, 0, "list(pool.map(use_gpus, [2, 0]))")
     assert sweep.hear() == [gpu_uuid(1)] * 2
 
 
