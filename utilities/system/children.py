@@ -68,7 +68,10 @@ class Child:
     """
 
     def __init__(self, worker: str, bare: bool) -> None:
-        self.worker, self._bare = worker, bare
+        self.worker = worker
+        # Not left to the thread: Ctrl-C in an import can leave the import lock with the caller for good.
+        spec = find_spec(worker) if bare else None
+        self._arguments = ["-I", "-S", _MAIN, spec.origin] if spec and spec.origin else [_MAIN, worker]
         self.inbox: SimpleQueue[tuple[Child, Message]] = SimpleQueue()  # Its user may put another here.
         self._path = [entry for entry in sys.path if type(entry) is str]
         self._environment = os.environ.copy()
@@ -126,9 +129,6 @@ class Child:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         python, variables = interpreter()
-        command = [python, _MAIN, self.worker]
-        if self._bare and (spec := find_spec(self.worker)) and spec.origin:
-            command = [python, "-I", "-S", _MAIN, spec.origin]
         if hasattr(signal, "pthread_sigmask"):
             # The worker inherits this. Schedulers and terminals signal a whole process group, and a probe
             # that died of a signal which the caller handles would make a healthy device look broken.
@@ -136,7 +136,7 @@ class Child:
         # A fork from another thread would keep Popen's pipes open, and Popen would wait for that child.
         with opening_descriptors():
             process = subprocess.Popen(
-                command,
+                [python, *self._arguments],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

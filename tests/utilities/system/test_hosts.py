@@ -203,22 +203,39 @@ def test_ctrl_c_while_a_child_is_being_started_leaves_nothing(machine, child):
     box = machine(TWO)
     said = box.python(f"""
         import itertools, signal, threading
-        starts, real_start = itertools.count(1), subprocess.Popen._execute_child
-        def start(*arguments):
-            real_start(*arguments)
-            if next(starts) == {child}:
-                os.kill(os.getpid(), signal.SIGINT)
+        is_half_started = threading.Event()
+        processes, real_execute = itertools.count(1), subprocess.Popen._execute_child
+        def execute(*arguments):
+            real_execute(*arguments)
+            if next(processes) == {child}:
+                is_half_started.set()
                 time.sleep(0.1)
-        subprocess.Popen._execute_child = start
+        threads, real_start = itertools.count(1), threading.Thread.start
+        def start(thread):  # From another thread, the signal could land where Python itself drops it.
+            real_start(thread)
+            if next(threads) == {child} and is_half_started.wait():
+                signal.raise_signal(signal.SIGINT)
+        subprocess.Popen._execute_child, threading.Thread.start = execute, start
         open_files = len(os.listdir("/proc/self/fd"))
         try:
             find_usable_cuda_devices(2)
         except KeyboardInterrupt:
-            time.sleep(0.5)
+            for thread in set(threading.enumerate()) - {{threading.current_thread()}}:
+                thread.join(30)
             leaked = len(os.listdir("/proc/self/fd")) - open_files
             say([threading.active_count(), leaked, attempt(os.wait)[:17]])
     """).said
     assert said == [[1, 0, "ChildProcessError"]] and not list(box.ledger.glob("*"))
+
+
+def test_children_start_while_the_caller_holds_the_import_lock(machine):
+    """A Ctrl-C that lands in an import can leave that lock held, and no other thread gets it again."""
+    result = machine(TWO).python("""
+        import _imp, threading
+        _imp.acquire_lock()
+        say([attempt(find_usable_cuda_devices, 2), threading.active_count()])
+    """)
+    assert result.said == [[[0, 1], 1]]
 
 
 def test_a_frozen_application_keeps_no_thread_after_a_wait(machine):
