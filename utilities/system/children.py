@@ -87,6 +87,8 @@ class Child:
         try:
             self.thread.start()
         except RuntimeError as error:
+            if error.__context__ and "unlocked lock" in str(error):  # Ctrl-C broke into Thread.start's wait.
+                raise error.__context__ from None
             raise _cannot_start(error) from None
 
     def send(self, request: Message, variables: Mapping[str, str] | None = None) -> Child:

@@ -228,6 +228,23 @@ def test_ctrl_c_while_a_child_is_being_started_leaves_nothing(machine, child):
     assert said == [[1, 0, "ChildProcessError"]] and not list(box.ledger.glob("*"))
 
 
+def test_ctrl_c_while_a_thread_starts_is_not_taken_for_a_ulimit(machine):
+    result = machine(ONE).python("""
+        import threading
+        def start(thread):  # As when Thread.start is interrupted while its wait has let go of the lock.
+            lock = threading.Lock()
+            with lock:
+                lock.release()
+                raise KeyboardInterrupt
+        threading.Thread.start = start
+        try:
+            find_usable_cuda_devices(1)
+        except KeyboardInterrupt:
+            say("interrupted")
+    """)
+    assert result.said == ["interrupted"]
+
+
 def test_children_start_while_the_caller_holds_the_import_lock(machine):
     """A Ctrl-C that lands in an import can leave that lock held, and no other thread gets it again."""
     result = machine(TWO).python("""
