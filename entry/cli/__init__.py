@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import errno
+import os
 import sys
 import warnings
 from importlib import import_module
@@ -10,6 +12,7 @@ from importlib import import_module
 from .. import __version__
 from ..utilities.exceptions import DevicesUnavailableError, ImpossibleRequestError
 from ..utilities.system.endings import die_of, is_closed_pipe
+from ..utilities.system.host import OPEN_FILES_REMEDY
 from .status import status
 
 __all__ = ["main"]
@@ -41,15 +44,20 @@ def _run(options: argparse.Namespace) -> int:
         exit_status: int = import_module(f".{options.module}", __name__).main(options)
         if sys.stdout:
             sys.stdout.flush()
-    except (ValueError, RuntimeError, OSError) as error:
+    except (ValueError, RuntimeError, OSError, ImportError) as error:
         if is_closed_pipe(error):
             raise BrokenPipeError from None
-        status.say(error)
+        status.say(f"{error}. {OPEN_FILES_REMEDY}." if _is_out_of_files(error) else error)
         may_pass = isinstance(error, DevicesUnavailableError) and not isinstance(
             error, ImpossibleRequestError
         )
         return NOT_FREE if may_pass else WRONG_CALL
     return exit_status
+
+
+def _is_out_of_files(error: Exception) -> bool:
+    # By its words, because a C extension that cannot be opened gives an ImportError, which has no errno.
+    return isinstance(error, OSError | ImportError) and os.strerror(errno.EMFILE) in str(error)
 
 
 def _count(text: str) -> int:

@@ -128,6 +128,26 @@ def test_a_very_low_ulimit_is_named_and_no_gpu_is_blamed(machine, limit):
     assert "Traceback" not in result.stderr and "reset" not in result.stderr
 
 
+@pytest.mark.parametrize("module", ["anydevice.cli.run", "_ctypes"])
+def test_a_ulimit_that_an_import_meets_is_named_too(machine, module):
+    """Imports run while a child starts, so either may be the one that finds no descriptor left."""
+    script = f"""
+import resource, sys
+from importlib.machinery import PathFinder
+from anydevice.cli import main
+class LastDescriptor:
+    def find_spec(name, path, target):
+        if name == {module!r}:
+            spec = PathFinder.find_spec(name, path)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+            return spec
+sys.meta_path.insert(0, LastDescriptor)
+sys.exit(main())
+"""
+    result = machine(TWO).run(sys.executable, "-c", script, "run", "true")
+    assert result.returncode == 2 and "ulimit -n" in result.stderr, result.stderr
+
+
 def test_numbers_past_all_measure(machine):
     calls = [
         f"attempt(find_usable_cuda_devices, {each})"
