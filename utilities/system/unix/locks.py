@@ -20,7 +20,7 @@ from ..forks import after_fork, no_fork, opening_descriptors
 
 try:
     import fcntl
-except ImportError:
+except ModuleNotFoundError:
     CAN_LOCK = False
 else:
     # macOS has locks of the same name with another struct, so it is the kernel that decides, not Python.
