@@ -9,7 +9,7 @@ import io
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .sources import users_file
@@ -27,13 +27,22 @@ def finish_writing(kept: list[Any]) -> None:
     kept.clear()
     _drop_users_modules()
     plain = [each for each in streams if type(each) in _PLAIN_STREAMS]
-    # The others, such as gzip's, write their last bytes when they are closed. Outer ones go first.
+    # The others, such as gzip's, write their last bytes when they are closed.
     others = [each for each in streams if type(each) not in _PLAIN_STREAMS and not _is_standard(each)]
-    inner = {id(value) for each in others for value in getattr(each, "__dict__", {}).values()}
-    others.sort(key=lambda each: id(each) in inner)
-    errors = _on_each(plain, "flush") + _on_each(others, "close") + _on_each(plain, "flush")
+    errors = _on_each(plain, "flush") + _on_each(_outer_first(others), "close") + _on_each(plain, "flush")
     if errors:
         raise errors[0]
+
+
+def _outer_first(streams: list[Any]) -> Iterator[Any]:
+    """Yield each stream before those that it writes to."""
+    # A private one is closed by its owner. From Python 3.12, gzip has one that writes back into it.
+    left = [each for each in streams if not type(each).__name__.startswith("_")]
+    while left:
+        inner = {id(value) for each in left for value in getattr(each, "__dict__", {}).values()}
+        outer = {id(each) for each in left} - inner or inner  # In a circle, any order is as good.
+        yield from (each for each in left if id(each) in outer)
+        left = [each for each in left if id(each) not in outer]
 
 
 def flush_output() -> None:

@@ -49,21 +49,21 @@ def test_files_that_a_call_leaves_open_are_complete(lab, spawns):
         "    log.write('module'), archive.writestr('log', 'module')\n"
     )
     result = machine.run("""
-        import gzip, lzma, pathlib, threading, zipfile
+        import bz2, gzip, lzma, pathlib, threading, zipfile
         def trial():
             global log, archive, cycle
             import logs
             logs.start()
             log, archive, cycle = gzip.open("own.gz", "wt"), zipfile.ZipFile("own.zip", "w"), lambda: cycle
             log.write("own"), archive.writestr("log", "own")
-            os.kept_by_a_library = gzip.open(lzma.open("library.xz", "wb"), "wb")
+            os.kept_by_a_library = gzip.open(bz2.open(lzma.open("library.xz", "wb"), "wb"), "wb")
             os.kept_by_a_library.write(b"library")
             threading.Thread(target=threading.Event().wait, daemon=True).start()
             threading.Timer(0.3, pathlib.Path("checkpoint").touch).start()
         DevicePoolExecutor().submit(trial).result()
         say([gzip.open(f"{name}.gz", "rt").read() for name in ("module", "own")])
         say([zipfile.ZipFile(f"{name}.zip").read("log").decode() for name in ("module", "own")])
-        say([gzip.open(lzma.open("library.xz"), "rt").read(), json.load(open("summary.json"))])
+        say([gzip.open(bz2.open(lzma.open("library.xz")), "rt").read(), json.load(open("summary.json"))])
         say(os.path.exists("checkpoint"))
     """)
     assert result.said == [["module", "own"], ["module", "own"], ["library", "module"], True]
