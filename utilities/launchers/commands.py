@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 
 from ..system.host import read_text, torch_build
 from ..units import parse_version
 
 _STARTS_ELSEWHERE = {"srun": "Slurm", "sbatch": "Slurm", "tmux": "its server"}
-_ACCELERATE = {"accelerate", "accelerate-launch", "accelerate.commands.launch"}
-_DEEPSPEED = {"deepspeed", "ds", "deepspeed.launcher.runner"}
-_DEEPSPEED_OPTIONS = {"--num_gpus", "--num_accelerators", "--include", "-i", "--exclude", "-e"}
+_ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli")  # Followed by "launch".
+_ACCELERATE_LAUNCH = ("accelerate-launch", "accelerate.commands.launch")
+_DEEPSPEED = ("deepspeed", "ds", "deepspeed.launcher.runner")
+_DEEPSPEED_OPTIONS = ("--num_gpus", "--num_accelerators", "--include", "-i", "--exclude", "-e")
+_NAMING_OPTIONS = ("-n", "--name", "--with")  # conda's and uv's. What follows may be called "deepspeed".
 _DEFAULT_HOST_FILE = "/job/hostfile"  # DeepSpeed reads it unasked.
 _UNRESERVED = "so the job would use GPUs that it has not reserved"
 _HIP_MASK, _INTEL_MASK = "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
@@ -29,30 +31,34 @@ def check_command(command: Sequence[str], variables: Mapping[str, str]) -> None:
     parts = [part for word in words for part in word.split("=", 1)]
     options = {name: value for name, value in pairwise([*parts, ""]) if name.startswith("-")}
     options = {name[:2] + name[2:].replace("-", "_"): value for name, value in options.items()}
-    program = _program(words)
-    if program in _STARTS_ELSEWHERE:
+    programs = set(_programs(words))
+    if program := min(programs.intersection(_STARTS_ELSEWHERE), default=None):
         raise ValueError(
             f"{program} has {_STARTS_ELSEWHERE[program]} start the job, which then gets neither these GPUs "
             f"nor their reservation. Put `anydevice run` inside the command that {program} is given."
         )
-    if program in _ACCELERATE:
+    if programs.intersection(_ACCELERATE_LAUNCH) or (
+        programs.intersection(_ACCELERATE) and "launch" in words
+    ):
         _check_accelerate(options)
-    elif program in _DEEPSPEED:
+    if programs.intersection(_DEEPSPEED):
         _check_deepspeed(options)
-    elif "--virtual_local_rank" in options:
+    if "--virtual_local_rank" in options:
         _check_virtual_ranks(words, variables)
 
 
-def _program(words: Sequence[str]) -> str | None:
-    """Find the launcher behind `env`, `nohup`, `uv run` or `python -m`, but not in `--strategy deepspeed`."""
+def _programs(words: Sequence[str]) -> Iterator[str]:
+    """Yield what may be a program, as behind `env` or `python -m`, but not in `--strategy deepspeed`."""
+    is_in_wrapper = False  # Among the options of `conda run` or the like, many of which take no value.
     for before, word in pairwise(["", *words]):
-        is_value = before.startswith("--") and "=" not in before and "launch" not in words
-        name = os.path.basename(word).removesuffix(".exe")
-        if not is_value and name in {*_STARTS_ELSEWHERE, *_ACCELERATE, *_DEEPSPEED}:
-            return name
-        if before == "-m":  # Some other module, and the rest are its arguments.
-            break
-    return None
+        may_be_a_value = before.startswith("--") and "=" not in before and "launch" not in words
+        is_value = before in _NAMING_OPTIONS or (may_be_a_value and not is_in_wrapper)
+        if not is_value and (os.sep not in word or not os.path.isdir(word)):  # As /data/ds is.
+            yield os.path.basename(word).removesuffix(".exe")
+        if before == "-m":  # The rest are the module's arguments.
+            return
+        is_option = word.startswith("-") or before.startswith("-")
+        is_in_wrapper = word in ("run", "exec") or (is_in_wrapper and is_option)
 
 
 def _check_accelerate(options: dict[str, str]) -> None:
@@ -72,7 +78,8 @@ def _check_accelerate(options: dict[str, str]) -> None:
 
 def _check_deepspeed(options: dict[str, str]) -> None:
     for name, value in options.items():
-        if name in _DEEPSPEED_OPTIONS or (name == "--num_nodes" and value != "1"):
+        refused = _DEEPSPEED_OPTIONS if value == "1" else (*_DEEPSPEED_OPTIONS, "--num_nodes")
+        if name.strip("-") and any(each.startswith(name) for each in refused):  # It takes abbreviations.
             raise ValueError(
                 f"With {name}, deepspeed ignores the mask, {_UNRESERVED}. "
                 f"Leave {name} out, and it starts a rank on each reserved GPU."

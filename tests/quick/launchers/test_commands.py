@@ -30,6 +30,12 @@ def saved_configuration(tmp_path, monkeypatch):
         ("tmux new -d train", "tmux"),
         ("uv run --frozen accelerate launch --gpu-ids=1 train.py", "--gpu_ids"),
         ("nohup srun --gpus 1 python train.py", "srun"),
+        ("conda run -n big --no-capture-output deepspeed --num_gpus 2 train.py", "--num_gpus"),
+        ("uv run --no-sync deepspeed --num_gpu 2 train.py", "--num_gpu"),
+        ("uv run --frozen srun python train.py", "srun"),
+        ("apptainer exec --nv image.sif ds -i localhost:0 train.py", "-i"),
+        ("conda run -n ds accelerate launch --gpu_ids 0 train.py", "--gpu_ids"),
+        ("python -m accelerate.commands.accelerate_cli launch --gpu_ids 0 train.py", "--gpu_ids"),
     ],
 )
 def test_a_command_that_drops_the_mask_is_named(command, named):
@@ -43,6 +49,8 @@ def test_a_command_that_drops_the_mask_is_named(command, named):
         "python train.py --strategy deepspeed -e 3",
         "fine-tune --backend deepspeed -e 3",
         "python -m package.train deepspeed -e 3",
+        "conda run -n ds python -m train -e 10",
+        "uv run --with deepspeed fine-tune --backend deepspeed -e 3",
         "accelerate launch train.py --gpu_ids 0",
         "accelerate launch --gpu_ids=all train.py",
         "torchrun --nproc-per-node 2 train.py",
@@ -50,6 +58,11 @@ def test_a_command_that_drops_the_mask_is_named(command, named):
 )
 def test_a_command_that_keeps_the_mask_is_left_alone(command):
     assert why_command_leaves_its_gpus(command.split()) is None
+
+
+def test_a_folder_is_no_launcher(tmp_path):
+    (tmp_path / "ds").mkdir()
+    assert why_command_leaves_its_gpus(["./train", str(tmp_path / "ds"), "-e", "3"]) is None
 
 
 @pytest.mark.parametrize(("name", "option"), [("hostfile", ""), ("own", "-H {}"), ("own", "--hostfile={}")])
