@@ -107,17 +107,27 @@ def _gpus_of_running_tasks(tasks: int | None, environ: Mapping[str, str]) -> lis
 
 
 def _deal(gpus: list[list[int]], task: int) -> tuple[Seat, bool]:
-    """Give each task the least used of its GPUs, those with the least choice first. Say if any two share."""
-    users: Counter[int] = Counter()
-    chosen = {}
-    for each in sorted(range(len(gpus)), key=lambda each: len(gpus[each])):
-        if gpus[each]:
-            chosen[each] = min(gpus[each], key=users.__getitem__)
-            users[chosen[each]] += 1
+    """Give as many tasks as can be a GPU of their own, and the rest a least used one. Say if any share."""
+    takers: dict[int, int] = {}
+
+    def take(each: int, tried: set[int]) -> bool:
+        """Take a free GPU, or one whose taker can move on to another."""
+        for gpu in sorted(set(gpus[each]) - tried, key=lambda gpu: (gpu in takers, gpu)):
+            tried.add(gpu)
+            if gpu not in takers or take(takers[gpu], tried):
+                takers[gpu] = each
+                return True
+        return False
+
+    left = [each for each in range(len(gpus)) if gpus[each] and not take(each, set())]
+    chosen, users = {each: gpu for gpu, each in takers.items()}, Counter(takers.keys())
+    for each in left:
+        chosen[each] = min(gpus[each], key=users.__getitem__)
+        users[chosen[each]] += 1
     own = gpus[task]
     overlaps = any(theirs != own and set(theirs) & set(own) for theirs in gpus)
     seat = Seat(own.index(chosen[task]), None if overlaps else gpus.count(own), users[chosen[task]] > 1)
-    return seat, max(users.values()) > 1
+    return seat, bool(left)
 
 
 def _parse_binding(text: str) -> _Binding | None:

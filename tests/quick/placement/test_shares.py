@@ -95,6 +95,14 @@ def test_ranks_never_share_a_gpu(rank, environ, visible):
         shares.local_index(rank(environ, visible))
 
 
+@pytest.mark.filterwarnings("error")
+def test_tasks_with_overlapping_masks_get_a_gpu_each_wherever_that_is_possible(rank):
+    binding = "SLURM_STEP_TASKS_PER_NODE=3 SLURM_GPU_BIND=mask_gpu:0x3,0x6,0x3"
+    gpus = [[0, 1], [1, 2], [0, 1]]
+    taken = {gpus[task][shares.local_index(rank(f"SLURM_LOCALID={task} {binding}", 2))] for task in range(3)}
+    assert taken == {0, 1, 2}
+
+
 FOUR_TASKS = "SLURM_LOCALID=2 SLURM_STEP_TASKS_PER_NODE=4 SLURM_GPUS_ON_NODE=2 SLURMD_TRES_BIND=gpu:"
 
 
