@@ -28,7 +28,11 @@ def examine(
     report: list[Finding] = []
     ordinals: dict[str, list[int]] = {vendor.accelerator: [] for vendor in inventories}
     for vendor, scanned in inventories.items():
-        inventory, proven = _probe(vendor, scanned)
+        why_untried = "no GPU can be had. Run this again when one is free."
+        try:
+            inventory, proven = _probe(vendor, scanned)
+        except ValueError as refusal:  # As in a Slurm job that asked for no GPU.
+            inventory, proven, why_untried = scanned, [], f"the search is refused. {refusal}"
         findings = [*vendor.check(inventory), *_check_health(inventory)]
         others = [other for other, found in inventories.items() if other is not vendor and found.visible]
         if obstacle := _why_torch_cannot_be_tried(vendor, inventory, findings, others):
@@ -36,8 +40,7 @@ def examine(
         elif samples := _claim_one_of_each_model(vendor, proven, claims):
             ordinals[vendor.accelerator] += sorted(each.ordinal or 0 for each in samples)
         else:
-            text = "torch was not tried, as no GPU can be had. Run this again when one is free."
-            findings.append(Finding(vendor.accelerator, NOTE, text))
+            findings.append(Finding(vendor.accelerator, NOTE, f"torch was not tried, as {why_untried}"))
         whose = f"{vendor.name}: " if len(inventories) > 1 else ""
         report += [each._replace(message=whose + each.message) for each in findings]
     return report, ordinals

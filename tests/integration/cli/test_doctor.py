@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 
@@ -28,6 +29,17 @@ def test_masks(machine, mask, pattern):
     findings = json.loads(box.cli("doctor", "--json", CUDA_VISIBLE_DEVICES=mask).stdout)["findings"]
     (finding,) = [each for each in findings if each["check"] == "mask"]
     assert finding["status"] == "fault" and re.search(pattern, finding["message"])
+
+
+def test_a_slurm_job_without_a_gpu_gets_a_report_and_probes_none(machine):
+    box = without_torch(machine, TWO)
+    (scontrol := box.folder / "scontrol").write_text("#!/bin/sh\necho Gres=gpu:2\n")
+    scontrol.chmod(0o755)
+    job = {"SLURMD_NODENAME": "n1", "SLURM_JOB_ID": "5", "PATH": f"{box.folder}:{os.environ['PATH']}"}
+    findings = json.loads(box.cli("doctor", "--json", **job).stdout)["findings"]
+    (finding,) = [each for each in findings if each["check"] == "cuda"]
+    assert finding["status"] == "note" and "Slurm manages this node's GPUs" in finding["message"]
+    assert not box.events("ctxCreate")
 
 
 @pytest.mark.parametrize(("fleet", "status"), [(TWO, "fault"), ("no-driver", "note")])
