@@ -5,11 +5,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..units import GIB, MIB
-from ..vendors.device import Device, DeviceProcess
+from ..vendors.device import NOISE, Device, DeviceProcess
 
 _BUSY_MEMORY = GIB
 _BUSY_LOAD = 30
-NOISE = 64 * MIB  # Less than any context, and more than an X server keeps on a GPU without a display.
 _CONTEXT_MEMORY = 768 * MIB  # About the most that a context costs.
 
 

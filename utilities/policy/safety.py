@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from ..claims.record import LEASE, Record
-from ..vendors.device import Condition, Device
-from .occupancy import NOISE, Level
+from ..vendors.device import NOISE, Condition, Device
+from .occupancy import Level
 from .request import ALL, Request, may_be_of_model
 from .situation import Situation
 

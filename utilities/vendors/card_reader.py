@@ -14,7 +14,7 @@ from typing import Any
 from ..log import debug
 from ..system.children import Child, Children, Message, driver_timeout, no_answer
 from .base import Monitor
-from .device import Condition, Device
+from .device import NOISE, Condition, Device
 
 WORKERS = f"{__package__}.workers"
 RUNTIME_WORKER = f"{WORKERS}.runtime"
@@ -155,8 +155,10 @@ def minding_gaps(device: Device, report: Message) -> Device:
         device = device.with_reading(display=None, holds_cache=False)
     if "processes" in errors and reading.unified:
         return device.with_reading(doubt=f"its processes could not be read ({errors['processes'][0]})")
-    if "load" in errors and any(not process.draws for process in reading.processes):
+    has_job = any(not process.draws for process in reading.processes)
+    may_hide_one = "processes" in errors and (reading.used or 0) > reading.idle_use + NOISE
+    if "load" in errors and (has_job or may_hide_one):
         return device.with_reading(
-            doubt=f"it has a job, and its load could not be read ({errors['load'][0]})"
+            doubt=f"it is in use, and its load could not be read ({errors['load'][0]})"
         )
     return device

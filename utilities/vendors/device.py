@@ -5,7 +5,10 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from ..system.host import host_memory
+from ..units import MIB
 from .problem import Problem
+
+NOISE = 64 * MIB  # Less than any context, and more than an X server keeps on a GPU without a display.
 
 
 class Link(IntEnum):

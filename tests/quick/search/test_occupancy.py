@@ -3,6 +3,7 @@ from devices import device
 
 from anydevice.utilities.policy.occupancy import Level, OwnContext, judge_use
 from anydevice.utilities.units import GIB, MIB
+from anydevice.utilities.vendors.card_reader import minding_gaps
 from anydevice.utilities.vendors.device import DeviceProcess
 
 IDLE, LIGHT, BUSY, LOCKED = Level
@@ -66,3 +67,9 @@ def test_in_a_container_the_callers_share_is_estimated():
     device = card(7 * GIB, 90, job(7 * GIB, 5_000_000))
     assert judge_use(device, OwnContext(ME, 6600 * MIB)).level == IDLE
     assert judge_use(device, OwnContext(ME, GIB)).level == BUSY
+
+
+@pytest.mark.parametrize(("used", "level"), [(700 * MIB, BUSY), (4 * MIB, IDLE)])
+def test_memory_in_use_occupies_a_gpu_whose_load_and_processes_are_both_unknown(used, level):
+    report = {"answers": {}, "errors": dict.fromkeys(("load", "processes"), ("Unknown Error", 999))}
+    assert judge_use(minding_gaps(card(used, None), report)).level is level
