@@ -27,6 +27,7 @@ def install() -> torch.library.Library:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         aten.impl("copy_", _copy_into, _KEY)
         aten.impl("empty.memory_format", _empty, _KEY)
+        aten.impl("view_as_complex", lambda tensor: _check_dtype(torch.complex64), _KEY)
         # The package has kernels for these too. torch's are sure to go through `empty` or `empty_like`.
         for factory in (torch.ops.aten.full.default, torch.ops.aten.ones_like.default):
             aten.impl(factory, functools.partial(_with_torchs_kernel, factory), _KEY)

@@ -74,6 +74,10 @@ class PlainTorch:
         with pytest.raises(TypeError, match=f"directml has no {dtype}"):
             torch.ones(3, dtype=dtype).to(device)
 
+    def test_so_does_a_complex_view(self, device):
+        with pytest.raises(TypeError, match=r"directml has no torch\.complex64"):
+            torch.view_as_complex(counting(3, 2).to(device))
+
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
     def test_so_does_a_factory(self, device, dtype):
         for make in (torch.empty, torch.zeros, torch.ones, torch.randn, torch.eye):
