@@ -32,9 +32,11 @@ _WITHOUT_KERNEL = (
 
 def patch(journal: Journal) -> None:
     def compute(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if not (args and _is_half(args[0])):
+        first: Any = args[0] if args else kwargs.get("input")
+        if not _is_half(first):
             return original(*args, **kwargs)
-        return original(*map(_widened, args), **kwargs).to(args[0].dtype)
+        args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
+        return original(*args, **kwargs).to(first.dtype)
 
     for owner, name in _WITHOUT_KERNEL:
         journal.intercept(owner, name, compute)

@@ -7,6 +7,7 @@ device's, since dropout and the like take no other, and what is drawn on the hos
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch._C import default_generator as torchs_generator
 from torch.compiler import is_dynamo_compiling
+from torch.utils.data import random_split
 
 from ...utilities.exceptions import warn_once
 from ..accelerator import Accelerator
@@ -66,7 +68,8 @@ def patch(journal: Journal, target: Target) -> None:
     def fork_rng(original: Function, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
         if devices is None and kwargs.get("device_type", "cuda") == "cuda":
             devices = range(target.count())  # torch itself would count none.
-        if devices and all(map(names_cuda, devices := list(devices))) and len(args) < 4:
+        devices = None if devices is None else list(devices)
+        if devices and all(map(names_cuda, devices)) and len(args) < 4:
             kwargs["device_type"] = kwargs.get("device_type") or "cuda"
         if devices == [] and kwargs.get("enabled", True) and all(args[:1]):
             return _forking_the_host()  # torch's own would now restore the device's state too.
@@ -131,6 +134,9 @@ def _give_the_host_a_generator(journal: Journal) -> None:
     journal.on_undo(hand_back)
     for owner in (torch, torch.random):
         journal.set(owner, "default_generator", host)
+    # Its default argument is torch's generator, which is now the device's.
+    journal.on_undo(functools.partial(setattr, random_split, "__defaults__", random_split.__defaults__))
+    random_split.__defaults__ = (host,)
     journal.intercept(torch.random, "_seed_custom_device", seed_both)  # The last device of torch.manual_seed.
     journal.intercept(Accelerator, "manual_seed", seed_both)
     for owner, name in functions_with("generator"):

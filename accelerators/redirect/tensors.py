@@ -81,6 +81,8 @@ def _placing_move(original: Function, target: Target) -> Function:
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
         try:
+            if "tensor" in kwargs:
+                args = (kwargs.pop("tensor"),)
             named = kwargs.get("device", args[0] if args else None)
             if named is None or type(named) is dtype or type(named) is type:  # Only a conversion.
                 result = original(self, *args, **kwargs)

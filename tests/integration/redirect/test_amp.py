@@ -143,6 +143,7 @@ def test_operations_that_have_no_half_kernel_on_the_cpu(device, dtype):
     volume, labels = torch.rand(2, 2, 4, 4, 4, device="cuda").to(dtype), torch.tensor([0, 1]).cuda()
     for compute in (
         lambda x: functional.avg_pool3d(x, 2),
+        lambda x: functional.avg_pool3d(input=x, kernel_size=2),
         lambda x: functional.local_response_norm(x[0], 2),
         lambda x: functional.interpolate(x[0], 3, mode="bilinear", antialias=True),
         lambda x: functional.interpolate(x[0], 3, mode="bicubic", antialias=True),

@@ -197,10 +197,25 @@ def test_the_host_and_the_device_draw_apart(device):
     first, second = draws(7), draws(8)
     assert first == draws(7) and first[0] == second[0] and first[1] != second[1] and first[2] != second[2]
     torch.manual_seed(3)
-    with torch.random.fork_rng(devices=[]):
-        noise = torch.rand(4, device="cuda").tolist()
-    assert torch.rand(4, device="cuda").tolist() != noise
+    for no_devices in ([], ()):
+        with torch.random.fork_rng(devices=no_devices):
+            noise = torch.rand(4, device="cuda").tolist()
+        assert torch.rand(4, device="cuda").tolist() != noise
     assert torch.rand(4).tolist() == torch.rand(4, generator=torch.Generator().manual_seed(3)).tolist()
+
+
+@on_every_target
+def test_ranks_split_a_data_set_as_they_would_on_cuda(target):
+    def split(rank=None):
+        torch.manual_seed(0)
+        if rank is not None:
+            torch.cuda.manual_seed_all(rank)
+        return torch.utils.data.random_split(range(64), [32, 32])[0].indices
+
+    expected = split()
+    with redirect_cuda(target):
+        assert [split(), split(rank=0), split(rank=1)] == [expected] * 3
+    assert split() == expected
 
 
 def test_one_seed_gives_the_two_sides_different_numbers(device, accelerator):
