@@ -20,12 +20,12 @@ from ..utilities.exceptions import AcceleratorUnavailableError, warn_once
 from ..utilities.units import plural
 from ..utilities.vendors.choice import BUILT_IN_NAMES, CHOICES, cuda_vendor, given_indices
 from .common import torch_internals
+from .common.arguments import SearchOptions, check_options, request_for, split_device
 from .common.descriptions import DeviceMemory, DeviceProperties
-from .common.device_names import split_device
 from .common.lazy_torch import torch
-from .common.options import SearchOptions, check_options, request_for
 from .common.subclasses import InferredDeviceType, overrides
-from .placement.selection import Selection, local_index, select_devices
+from .placement.selection import Selection, select_devices
+from .placement.shares import local_index
 from .training import precision
 from .training.compiling import problem_with_compiler
 from .training.precision import Context, Precision
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from ..utilities.vendors.base import Vendor
     from .training.world import World
 
-Device: TypeAlias = "torch.device | str | int | None"
+DeviceLike: TypeAlias = "torch.device | str | int | None"
 
 _Value = TypeVar("_Value")
 
@@ -128,7 +128,7 @@ class Accelerator(ABC):
         return join_world(self)
 
     def to(
-        self, value: _Value, device: Device = None, *, dtype: Precision = None, non_blocking: bool = False
+        self, value: _Value, device: DeviceLike = None, *, dtype: Precision = None, non_blocking: bool = False
     ) -> _Value:
         """Move a tensor, a module, an optimizer's state, an object with its own `to`, or a nesting of them.
 
@@ -264,17 +264,17 @@ class Accelerator(ABC):
         """Seed torch on the CPU and on every device of this backend."""
         torch.default_generator.manual_seed(int(seed))  # Unlike torch.manual_seed, it refuses numpy's.
 
-    def get_rng_state(self, device: Device = None) -> torch.Tensor:
+    def get_rng_state(self, device: DeviceLike = None) -> torch.Tensor:
         """Return the state of the generator that the device draws from."""
         self.device(device)
         return torch.get_rng_state()
 
-    def set_rng_state(self, state: torch.Tensor, device: Device = None) -> None:
+    def set_rng_state(self, state: torch.Tensor, device: DeviceLike = None) -> None:
         """Restore what `get_rng_state` returned, wherever that tensor is by now."""
         self.device(device)
         torch.set_rng_state(state.cpu())
 
-    def generator(self, seed: int | None = None, device: Device = None) -> torch.Generator:
+    def generator(self, seed: int | None = None, device: DeviceLike = None) -> torch.Generator:
         """Return a new generator that random operations on the device accept."""
         target, generator = self.device(device), torch.Generator()
         with suppress(RuntimeError):  # A device that has no generators draws from the CPU's.
@@ -292,7 +292,7 @@ class Accelerator(ABC):
         """Return this rank's device, or the default one outside a distributed job."""
         return self.device(local_index(self))
 
-    def device(self, index: Device = None) -> torch.device:
+    def device(self, index: DeviceLike = None) -> torch.device:
         """Return a device of this backend, by default the default one, without starting it."""
         if index is None and (index := self._selection.default) is None:
             index = self.current_index()
@@ -321,7 +321,7 @@ class Accelerator(ABC):
         self.set_current_index(self.device(device).index or 0)
 
     @contextmanager
-    def use_device(self, device: Device) -> Iterator[torch.device]:
+    def use_device(self, device: DeviceLike) -> Iterator[torch.device]:
         """Make a device current in this thread, and then the one that was current before."""
         target, previous = self.device(device), self.current_index()
         self.set_current_index(target.index or 0)
@@ -336,29 +336,29 @@ class Accelerator(ABC):
 
     # One device
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         """Describe a device."""
         self.device(device)
         return DeviceProperties()
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         """Return the device's memory, and what this process uses of it."""
         return DeviceMemory(total=self.properties(device).total_memory)
 
-    def get_device_stats(self, device: Device = None) -> dict[str, Any]:
+    def get_device_stats(self, device: DeviceLike = None) -> dict[str, Any]:
         """Return numbers for a logger: the known fields of `memory`."""
         figures = asdict(self.memory(device))
         return {f"memory.{name}": value for name, value in figures.items() if type(value) is int}
 
-    def reset_peak_memory(self, device: Device = None) -> None:
+    def reset_peak_memory(self, device: DeviceLike = None) -> None:
         """Start `memory().peak` again from what is allocated now."""
         self.device(device)
 
-    def synchronize(self, device: Device = None) -> None:
+    def synchronize(self, device: DeviceLike = None) -> None:
         """Wait for the device's work. By default that reads one element back, which starts the device."""
         torch.zeros(1, device=self.device(device)).item()
 
-    def empty_cache(self, device: Device = None) -> None:
+    def empty_cache(self, device: DeviceLike = None) -> None:
         """Release cached memory. A device that was never used is not started."""
         self.device(device)
 
@@ -461,7 +461,7 @@ class Accelerator(ABC):
 
         return cuda_vendor() if self.device_type == "cuda" else GenericVendor.for_search(self, request)
 
-    def stored_dtype(self, dtype: torch.dtype, device: Device = None) -> torch.dtype:
+    def stored_dtype(self, dtype: torch.dtype, device: DeviceLike = None) -> torch.dtype:
         """Return the dtype in which `to` puts such a tensor on the device, or raise `TypeError`."""
         if dtype in (torch.float64, torch.complex128) and self.properties(device).supports_float64 is False:
             return torch.complex64 if dtype.is_complex else torch.float32

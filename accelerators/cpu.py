@@ -13,10 +13,10 @@ from ..utilities.exceptions import DevicesUnavailableError, ImpossibleRequestErr
 from ..utilities.policy.request import ALL, Request
 from ..utilities.system.host import host_memory, read_text
 from ..utilities.units import format_bytes
-from .accelerator import Accelerator, Device
+from .accelerator import Accelerator, DeviceLike
+from .common.arguments import SearchOptions, request_for
 from .common.descriptions import DeviceMemory, DeviceProperties
 from .common.lazy_torch import torch
-from .common.options import SearchOptions, request_for
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -61,7 +61,7 @@ class CPUAccelerator(Accelerator):
     def local_device(self) -> torch.device:
         return self.device()
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         self.device(device)
         model = re.search(r"^model name\s*: (.+)", read_text("/proc/cpuinfo"), re.MULTILINE)
         return DeviceProperties(
@@ -74,13 +74,13 @@ class CPUAccelerator(Accelerator):
             supports_fused_optimizer=True,
         )
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         """Return the host's figures. torch keeps no account of its CPU tensors."""
         self.device(device)
         total, available = host_memory()
         return DeviceMemory(total=total, free=available)
 
-    def synchronize(self, device: Device = None) -> None:
+    def synchronize(self, device: DeviceLike = None) -> None:
         if device is not None:
             self.device(device)
 

@@ -15,7 +15,7 @@ from ..utilities.vendors.base import Scan
 from ..utilities.vendors.choice import cuda_vendor
 from ..utilities.vendors.device import Condition
 from ..utilities.vendors.problem import Problem
-from .accelerator import Device
+from .accelerator import DeviceLike
 from .common import cards
 from .common.descriptions import DeviceMemory, DeviceProperties
 from .common.lazy_torch import torch
@@ -68,13 +68,13 @@ class CUDAAccelerator(NativeAccelerator):
         super().teardown()
 
     @contextmanager
-    def use_device(self, device: Device) -> Iterator[torch.device]:
+    def use_device(self, device: DeviceLike) -> Iterator[torch.device]:
         target = self.device(device)
         # Unlike set_device, this does not create a context on the device that it returns to.
         with torch.cuda.device(target):
             yield target
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         """Describe a GPU. Before CUDA has started, this does not start it."""
         index = self.device(device).index
         gpu = known_inventory(cuda_vendor(), usage=True).visible[index]
@@ -100,7 +100,7 @@ class CUDAAccelerator(NativeAccelerator):
         is_fit = cards.trains_in("float16", self.properties().name)
         return super().fastest_dtype() if is_fit else torch.float32
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         # Some versions of mem_get_info leave a context on the current device as well.
         with self.use_device(device) as target:
             figures = super().memory(target)

@@ -7,7 +7,7 @@ import sys
 
 from ..utilities.exceptions import AcceleratorUnavailableError, warn
 from .accelerator import Accelerator
-from .common.device_names import split_device
+from .common.arguments import split_device
 from .common.lazy_torch import torch
 from .registry import AcceleratorRegistry, get_accelerator, loaded_accelerators, lookup
 

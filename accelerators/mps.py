@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from ..utilities.exceptions import AcceleratorUnavailableError, warn, warn_once
 from ..utilities.system.host import torch_build
 from ..utilities.units import parse_version
-from .accelerator import Device
+from .accelerator import DeviceLike
 from .common import cards
 from .common.descriptions import DeviceMemory, DeviceProperties
 from .common.lazy_torch import torch
@@ -62,12 +62,12 @@ class MPSAccelerator(NativeAccelerator):
             )
         return not failure
 
-    def device(self, index: Device = None) -> torch.device:
+    def device(self, index: DeviceLike = None) -> torch.device:
         if torch.mps._is_in_bad_fork():  # Metal would hang or crash without a word.
             raise AcceleratorUnavailableError(f"mps is unavailable. {_BAD_FORK}")
         return NativeAccelerator.device(self, index)  # Faster than super(), on a hot path.
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         self.device(device)
         name = getattr(torch.backends.mps, "get_name", lambda: None)()  # From torch 2.9.
         is_native = None if name is None else cards.trains_in("bfloat16", name)
@@ -82,11 +82,11 @@ class MPSAccelerator(NativeAccelerator):
             supports_fused_optimizer=_torch_is_at_least("2.13"),
         )
 
-    def synchronize(self, device: Device = None) -> None:
+    def synchronize(self, device: DeviceLike = None) -> None:
         self.device(device)
         self._module.synchronize()
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         """Return figures within the working set that Metal advises."""
         total, reserved = self.properties(device).total_memory, torch.mps.driver_allocated_memory()
         return DeviceMemory(
@@ -132,7 +132,7 @@ class MPSAccelerator(NativeAccelerator):
     def set_current_index(self, index: int) -> None:
         """There is one device."""
 
-    def stored_dtype(self, dtype: torch.dtype, device: Device = None) -> torch.dtype:
+    def stored_dtype(self, dtype: torch.dtype, device: DeviceLike = None) -> torch.dtype:
         if dtype is torch.bfloat16 and not _has_bfloat16():
             return torch.float32
         return super().stored_dtype(dtype, device)

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 from ..utilities.vendors.choice import BUILT_IN_NAMES
-from .accelerator import Accelerator, Device
+from .accelerator import Accelerator, DeviceLike
 from .common import torch_internals
 from .common.descriptions import DeviceMemory, DeviceProperties
 from .common.lazy_torch import torch
@@ -40,7 +40,7 @@ class NativeAccelerator(Accelerator):
     def auto_device_count(cls) -> int:
         return int(getattr(torch, cls.device_type).device_count()) if hasattr(torch, cls.device_type) else 0
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         index = self.device(device).index
         found = self._ask("get_device_properties", index)
         dtypes = (self._ask_torch("get_device_capability", index) or {}).get("supported_dtypes")
@@ -54,11 +54,11 @@ class NativeAccelerator(Accelerator):
             supports_fused_optimizer=torch_internals.has_kernel("aten::_fused_adamw_", self.device_type),
         )
 
-    def synchronize(self, device: Device = None) -> None:
+    def synchronize(self, device: DeviceLike = None) -> None:
         if self.in_use(index := self.device(device).index):
             self._module.synchronize(index)
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         index = self.device(device).index
         free, total = self._free_and_total(index)
         return DeviceMemory(
@@ -69,17 +69,17 @@ class NativeAccelerator(Accelerator):
             peak=self._ask("max_memory_allocated", index),
         )
 
-    def reset_peak_memory(self, device: Device = None) -> None:
+    def reset_peak_memory(self, device: DeviceLike = None) -> None:
         if self.in_use(index := self.device(device).index):
             self._ask("reset_peak_memory_stats", index)
 
-    def empty_cache(self, device: Device = None) -> None:
+    def empty_cache(self, device: DeviceLike = None) -> None:
         if self.in_use(index := self.device(device).index):
             # The call takes no device, and has been known to start whichever one is current.
             with self.use_device(index):
                 self._ask("empty_cache")
 
-    def get_device_stats(self, device: Device = None) -> dict[str, Any]:
+    def get_device_stats(self, device: DeviceLike = None) -> dict[str, Any]:
         """Return the known fields of `memory`, and the allocator's statistics."""
         allocator = self._ask("memory_stats", self.device(device).index) or {}
         return {**super().get_device_stats(device), **allocator}
@@ -88,11 +88,11 @@ class NativeAccelerator(Accelerator):
         super().manual_seed(seed)
         (getattr(self._module, "manual_seed_all", None) or self._module.manual_seed)(int(seed))
 
-    def get_rng_state(self, device: Device = None) -> torch.Tensor:
+    def get_rng_state(self, device: DeviceLike = None) -> torch.Tensor:
         state: torch.Tensor = self._module.get_rng_state(self.device(device))
         return state
 
-    def set_rng_state(self, state: torch.Tensor, device: Device = None) -> None:
+    def set_rng_state(self, state: torch.Tensor, device: DeviceLike = None) -> None:
         self._module.set_rng_state(state.cpu(), self.device(device))
 
     def in_use(self, index: int | None = None) -> bool:
@@ -147,7 +147,7 @@ class GenericAccelerator(NativeAccelerator):
         # The class cannot be imported.
         return _blank, (self.device_type, self.package), self.__getstate__()
 
-    def synchronize(self, device: Device = None) -> None:
+    def synchronize(self, device: DeviceLike = None) -> None:
         if self.in_use():
             torch.accelerator.synchronize(self.device(device))
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ..utilities.system.host import read_text
 from ..utilities.vendors.problem import Problem
-from .accelerator import Accelerator, Device
+from .accelerator import Accelerator, DeviceLike
 from .common.descriptions import DeviceMemory, DeviceProperties
 from .common.lazy_torch import torch
 from .training.precision import Context
@@ -68,12 +68,12 @@ class XLAAccelerator(Accelerator):
             import_module("torch_xla").sync()
             self.set_rng_state(state)
 
-    def synchronize(self, device: Device = None) -> None:
+    def synchronize(self, device: DeviceLike = None) -> None:
         xla_model = self._xla_model(device)
         self.finish_step()
         xla_model.wait_device_ops()
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         return DeviceProperties(
             name=self._xla_model(device).xla_device_kind(self.device(device)),
             total_memory=self.memory(device).total,
@@ -81,7 +81,7 @@ class XLAAccelerator(Accelerator):
             supports_fused_optimizer=False,
         )
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         xla_model = self._xla_model(device)
         try:
             figures = xla_model.get_memory_info(self.device(device))
@@ -94,11 +94,11 @@ class XLAAccelerator(Accelerator):
         super().manual_seed(seed)
         self._xla_model().set_rng_state(int(seed) % 2**64)
 
-    def get_rng_state(self, device: Device = None) -> torch.Tensor:
+    def get_rng_state(self, device: DeviceLike = None) -> torch.Tensor:
         seed = self._xla_model(device).get_rng_state()
         return torch.tensor(list(seed.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")
 
-    def set_rng_state(self, state: torch.Tensor, device: Device = None) -> None:
+    def set_rng_state(self, state: torch.Tensor, device: DeviceLike = None) -> None:
         self._xla_model(device).set_rng_state(int.from_bytes(bytes(state.tolist()), "little"))
 
     def inference_mode(self) -> Context:
@@ -113,7 +113,7 @@ class XLAAccelerator(Accelerator):
             return "Inductor generates no code for XLA. Leave out backend=, or give 'openxla'."
         return super().compile_problem(backend)
 
-    def _xla_model(self, device: Device = None) -> Any:
+    def _xla_model(self, device: DeviceLike = None) -> Any:
         self.device(device)
         return import_module("torch_xla.core.xla_model")
 

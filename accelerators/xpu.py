@@ -17,7 +17,7 @@ from ..utilities.vendors.intel.readings import traits_of
 from ..utilities.vendors.intel.torch_xpu import ask_torch, import_extension, problem_with_build
 from ..utilities.vendors.problem import Problem
 from ..utilities.vendors.workers.level_zero import LIBRARY
-from .accelerator import Device
+from .accelerator import DeviceLike
 from .common import torch_internals
 from .common.descriptions import DeviceMemory, DeviceProperties
 from .common.lazy_torch import torch
@@ -26,7 +26,7 @@ from .native import NativeAccelerator
 if TYPE_CHECKING:
     from ..utilities.policy.request import Request
     from ..utilities.vendors.base import Vendor
-    from ..utilities.vendors.device import Device as Card
+    from ..utilities.vendors.device import Device
 
 _FORCE_EMPTY_CACHE = "ANYDEVICE_XPU_EMPTY_CACHE"
 
@@ -59,7 +59,7 @@ class XPUAccelerator(NativeAccelerator):
         # torch may reach a loader that we cannot.
         return hardware("intel") if in_level_zero(0) else super().vendor_for(request)
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         index = self.device(device).index
         found, gpu = torch.xpu.get_device_properties(index), in_level_zero(index)
         limit = traits_of(gpu).largest_allocation if gpu else None
@@ -80,7 +80,7 @@ class XPUAccelerator(NativeAccelerator):
             and flag("has_fp64"),
         )
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         index = self.device(device).index
         figures = super().memory(index)
         if figures.total is None or figures.reserved is None:
@@ -94,7 +94,7 @@ class XPUAccelerator(NativeAccelerator):
             free = min(free, figures.free - (figures.reserved - reserved_then))
         return replace(figures, free=max(free, 0), estimated=free != figures.free)
 
-    def empty_cache(self, device: Device = None) -> None:
+    def empty_cache(self, device: DeviceLike = None) -> None:
         index = self.device(device).index
         if not is_wsl() or os.environ.get(_FORCE_EMPTY_CACHE, "").strip() == "1":
             super().empty_cache(index)
@@ -119,7 +119,7 @@ class XPUAccelerator(NativeAccelerator):
             return None, None
 
 
-def in_level_zero(ordinal: int) -> Card | None:
+def in_level_zero(ordinal: int) -> Device | None:
     visible = known_inventory(hardware("intel")).visible
     return visible[ordinal] if ordinal < len(visible) else None
 

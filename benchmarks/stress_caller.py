@@ -38,7 +38,7 @@ def call():
     elif KIND == "search and leave":
         start_job_and_leave(utilities.cuda_environ(utilities.find_usable_cuda_devices(COUNT)))
     elif KIND == "trainer":  # The request of `select_devices`, which itself would import torch.
-        from anydevice.accelerators.common.options import request_for
+        from anydevice.accelerators.common.arguments import request_for
         from anydevice.utilities.api import find_ordinals
         from anydevice.utilities.vendors.choice import cuda_vendor
 

@@ -30,11 +30,11 @@ def search(vendor: Vendor, request: Request, answer: Callable[[Claim], _Result])
         # The workers start up while this process imports the rest.
         head_start.enter_context(started_ahead(vendor.scan_worker))
         head_start.enter_context(started_ahead(vendor.probe_worker, request.spare_probes))
+        from .search.acquiring import acquire, claim_or_raise
         from .search.own_claims import undone_on_error
-        from .search.waiting import acquire, granted
 
         with undone_on_error(), head_start.pop_all():
-            return answer(granted(acquire(vendor, request)))
+            return answer(claim_or_raise(acquire(vendor, request)))
 
 
 def find_ordinals(vendor: Vendor, request: Request) -> list[int]:

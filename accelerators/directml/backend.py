@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..accelerator import Accelerator, Device
+from ..accelerator import Accelerator, DeviceLike
 from ..common.descriptions import DeviceMemory, DeviceProperties
 from ..common.lazy_torch import torch
 from ..training.precision import Context
@@ -57,7 +57,7 @@ class DirectMLAccelerator(Accelerator):
         super().setup_device(device)
         guards.keep_backward_working(self.device(device))
 
-    def to(self, value: _Value, device: Device = None, **options: Any) -> _Value:
+    def to(self, value: _Value, device: DeviceLike = None, **options: Any) -> _Value:
         guards.keep_backward_working(self.device(device))
         return super().to(value, device, **options)
 
@@ -65,7 +65,7 @@ class DirectMLAccelerator(Accelerator):
         # Other plug-ins use the same device type, and only one can have it.
         return super().owns(device) and (package.is_imported() or self.device_type not in str(device).lower())
 
-    def properties(self, device: Device = None) -> DeviceProperties:
+    def properties(self, device: DeviceLike = None) -> DeviceProperties:
         index = self.device(device).index
         adapter = _adapter(index)
         return DeviceProperties(
@@ -78,7 +78,7 @@ class DirectMLAccelerator(Accelerator):
             supports_fused_optimizer=False,
         )
 
-    def memory(self, device: Device = None) -> DeviceMemory:
+    def memory(self, device: DeviceLike = None) -> DeviceMemory:
         target = self.device(device)
         figures, adapter = _heap(target).read(), _adapter(target.index)
         if adapter is None:
@@ -86,10 +86,10 @@ class DirectMLAccelerator(Accelerator):
         free = adapter.headroom()
         return replace(figures, total=adapter.total_memory, free=free, estimated=free is not None)
 
-    def reset_peak_memory(self, device: Device = None) -> None:
+    def reset_peak_memory(self, device: DeviceLike = None) -> None:
         _heap(self.device(device)).reset_peak()
 
-    def generator(self, seed: int | None = None, device: Device = None) -> torch.Generator:
+    def generator(self, seed: int | None = None, device: DeviceLike = None) -> torch.Generator:
         self.device(device)
         return torch.Generator() if seed is None else torch.Generator().manual_seed(int(seed))
 
@@ -105,7 +105,7 @@ class DirectMLAccelerator(Accelerator):
             self.set_current_index(next(iter(_by_preference()), 0))
         return super().current_index()
 
-    def stored_dtype(self, dtype: torch.dtype, device: Device = None) -> torch.dtype:
+    def stored_dtype(self, dtype: torch.dtype, device: DeviceLike = None) -> torch.dtype:
         if package.has_dtype(dtype):
             return super().stored_dtype(dtype, device)
         if dtype.is_floating_point:

@@ -9,8 +9,8 @@ from typing import Any
 from ...utilities.system.children import Message
 from ...utilities.vendors.base import ACCELERATOR_VARIABLE
 from ...utilities.vendors.device import Device, Inventory
+from ..common.backend import Backend
 from ..placement.vendor import GenericVendor
-from ..placement.vendor_worker import Backend
 from . import dxcore, package
 
 

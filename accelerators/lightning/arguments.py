@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from ...utilities.device_parser import parse_selection
 from ...utilities.launchers.ranks import current_rank
 from ..accelerator import Accelerator
+from ..common.arguments import SearchOptions, request_for
 from ..common.lazy_torch import torch
-from ..common.options import SearchOptions, request_for
 from ..cpu import CPUAccelerator
 from ..cuda import CUDAAccelerator
 from ..mps import MPSAccelerator
-from ..placement.shares import undone_on_error
+from ..placement.shares import given_back_on_error
 from ..registry import get_accelerator
 from .devices import joins_others, place_alone, place_in_world
 from .environments import environment_for, is_given
@@ -111,22 +111,22 @@ def choose_arguments(
     teach_batch_size_finder(package, backend)
     # Giving a LightningEnvironment is Lightning's way to say "ignore the launcher".
     launched = None if is_given(package, "LightningEnvironment", strategy, plugins) else rank
-    world = launched if launched and joins_others(backend, devices, strategy, launched) else None
+    world_rank = launched if launched and joins_others(backend, devices, strategy, launched) else None
     accelerator = backend.device_type  # By name: given its CPU class, Lightning autocasts on CUDA.
 
-    with undone_on_error():
-        if world:
-            devices = place_in_world(backend, devices, world, request)
+    with given_back_on_error():
+        if world_rank:
+            devices = place_in_world(backend, devices, world_rank, request)
         else:
             devices = place_alone(backend, devices, rank, request, num_nodes)
         count, indices = (devices, [0]) if isinstance(devices, int) else (len(devices), devices)
         if count == 1 and strategy in ("auto", "single_device"):
             # Lightning's own "single_device" means the CPU, whatever the accelerator.
-            strategy = "ddp" if world else "auto"
+            strategy = "ddp" if world_rank else "auto"
         if precision == FASTEST:
-            precision = fastest_precision(backend, indices, world, num_nodes or 1)
+            precision = fastest_precision(backend, indices, world_rank, num_nodes or 1)
         if not is_given(package, "ClusterEnvironment", strategy, plugins):
-            plugins += filter(None, [environment_for(package, rank, world is not None, count)])
+            plugins += filter(None, [environment_for(package, rank, world_rank is not None, count)])
         if not isinstance(backend, CPUAccelerator | CUDAAccelerator):
             dtype = checked_autocast_dtype(package, precision, plugins, backend, indices)
             if dtype and precision:
@@ -136,7 +136,7 @@ def choose_arguments(
                 accelerator = adapt_accelerator(package, backend, dtype)
                 plugins += checkpoint_plugins(package, strategy, plugins)
                 strategy = adapt_strategy(package, strategy, backend, indices)
-        if world and world.local_size and count != world.local_size:
-            strategy = on_own_device(package, strategy, backend.device(indices[0]), world.local_size)
+        if world_rank and world_rank.local_size and count != world_rank.local_size:
+            strategy = on_own_device(package, strategy, backend.device(indices[0]), world_rank.local_size)
     # A precision of None too, so that a second one, which Lightning would misapply, is an error.
     return dict(zip(DEFAULTS, (accelerator, devices, precision, strategy, plugins), strict=True))

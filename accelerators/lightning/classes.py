@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..accelerator import Accelerator
-from ..common.options import SearchOptions
-from ..placement.shares import undone_on_error
+from ..common.arguments import SearchOptions
+from ..placement.shares import given_back_on_error
 from ..registry import AcceleratorRegistry
 from .arguments import DEFAULTS, choose_arguments, with_flags
 from .packages import FABRIC, TRAINER, Derived, find_package
@@ -108,7 +108,7 @@ class Trainer(_Trainer):
                 min_free=min_free, allow_busy=allow_busy, timeout=timeout, hold=hold, model=model
             )
             named = {"accelerator": accelerator, "precision": precision}
-            with undone_on_error():
+            with given_back_on_error():
                 kwargs.update(_for_trainer(self, options, named, kwargs))
                 super().__init__(**kwargs)
 
@@ -120,7 +120,7 @@ class Fabric(_Fabric):
         given: dict[str, Any] = DEFAULTS | arguments
         options: Any = {name: given.pop(name) for name in SearchOptions.__annotations__ if name in given}
         given |= with_flags(**{name: given[name] for name in DEFAULTS if name != "plugins"})
-        with undone_on_error():
+        with given_back_on_error():
             super().__init__(**_resolve(find_package(FABRIC, [self]), options, given))
 
     def to_device(self, obj: Any) -> Any:

@@ -21,7 +21,7 @@ def place_alone(
     backend: Accelerator, devices: Any, rank: Rank | None, request: Request, num_nodes: int | None
 ) -> int | list[int]:
     """Choose for a process that trains alone, or for the ranks that Lightning starts."""
-    selection = _selection(backend, devices)
+    selection = _asked_for(backend, devices)
     if selection == ALL and rank and rank.launcher in (Launcher.TORCHRUN, Launcher.PLAIN):
         selection = rank.local_size or ALL  # With fewer devices than ranks, each rank would train alone.
     if isinstance(backend, CPUAccelerator):
@@ -47,7 +47,7 @@ def place_alone(
 
 def place_in_world(backend: Accelerator, devices: Any, rank: Rank, request: Request) -> int | list[int]:
     """Choose for one of a launcher's ranks: the node's devices in rank order, or else only its own."""
-    selection, ranks = _selection(backend, devices), rank.local_size
+    selection, ranks = _asked_for(backend, devices), rank.local_size
     if ranks is None:
         raise ValueError(
             f"{rank.launcher.value} does not tell how many ranks this node has. If a script sets "
@@ -73,7 +73,7 @@ def joins_others(backend: Accelerator, devices: Any, strategy: Any, rank: Rank) 
     """Say whether a rank is to train with the others. One device may mean that it is not, or one for each."""
     if not (is_one_of_many(rank) or rank.local_size):
         return False
-    selection = _selection(backend, devices)
+    selection = _asked_for(backend, devices)
     names_one = selection == 1 or (isinstance(selection, list) and len(selection) == 1)
     if strategy == "auto" and names_one and rank.local_size != 1 and rank.local_rank is not None:
         raise ValueError(
@@ -99,7 +99,7 @@ def _check_all_are_usable(backend: Accelerator, usable: int) -> None:
         )
 
 
-def _selection(backend: Accelerator, devices: Any) -> int | list[int]:
+def _asked_for(backend: Accelerator, devices: Any) -> int | list[int]:
     """Return a count or indices. An accelerator that has named or selected devices stands for those."""
     selection, index = parse_selection(devices), backend.default_index
     if index is None or isinstance(backend, CPUAccelerator):

@@ -36,19 +36,21 @@ def parse_precision(precision: object, backend: Accelerator) -> str | None:
     return name
 
 
-def fastest_precision(backend: Accelerator, indices: list[int], world: Rank | None, num_nodes: int) -> str:
-    """Return Lightning's name for the fastest precision that all devices have, on every node of `world`."""
-    if world is None and (num_nodes > 1 or os.environ.get("NODE_RANK", "").strip() not in ("", "0")):
+def fastest_precision(
+    backend: Accelerator, indices: list[int], world_rank: Rank | None, num_nodes: int
+) -> str:
+    """Return Lightning's name for the fastest precision that all devices have, on every node of the job."""
+    if world_rank is None and (num_nodes > 1 or os.environ.get("NODE_RANK", "").strip() not in ("", "0")):
         raise ValueError(
             f"Nodes that are started by hand cannot agree on precision={FASTEST!r} before they train. "
             "Name one, such as 'bf16-mixed', or start the ranks with torchrun, srun or mpirun."
         )
     # Making each GPU current instead would start CUDA, and forbid a fork.
     fastest = best_shared([backend.with_index(index).autocast_dtype() for index in indices])
-    if world is not None:
+    if world_rank is not None:
         from ..training.distributed import agree_before_group
 
-        fastest = agree_before_group(backend, fastest, world)
+        fastest = agree_before_group(backend, fastest, world_rank)
     return _NAMES[str(fastest)]
 
 

@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ...utilities.exceptions import warn_once
 from ...utilities.policy.request import Request
 from ...utilities.search.scanning import known_inventory
 from ...utilities.vendors.narrowing import ids_from_before, narrow
-from ..common.options import SearchOptions, request_for
-from .shares import Backend, latest, local_index, share_of_rank, take_share, undone_on_error, warn_if_shared
+from ..common.arguments import SearchOptions, request_for
+from ..common.backend import Backend
+from .shares import given_back_on_error, latest, share_of_rank, take_share, warn_if_shared
 
 if TYPE_CHECKING:
     import torch
-    from typing_extensions import Unpack
-
-__all__ = ["Selection", "local_index", "select_devices"]
 
 _lock = threading.Lock()
 _selected_in_threads: set[str] = set()  # The backends of which a thread other than the main one has ordinals.
-
-
-class _Selectable(Backend, Protocol):
-    device_type: ClassVar[str]
-
-    def find_usable_devices(self, num_devices: int, **options: Unpack[SearchOptions]) -> list[int]: ...
-    def device(self, index: int) -> torch.device: ...
-    def setup_device(self, device: torch.device) -> None: ...
 
 
 class Selection:
@@ -49,19 +39,19 @@ class Selection:
 
 
 def select_devices(
-    backend: _Selectable, selection: Selection, count: int, options: SearchOptions
+    backend: Backend, selection: Selection, count: int, options: SearchOptions
 ) -> list[torch.device]:
     request = request_for(count, options, for_trainer=True)
     if not request.size:
         raise ValueError("select_devices needs at least one device. Give a count, or -1 for all usable ones.")
-    with undone_on_error():
+    with given_back_on_error():
         devices = [backend.device(index) for index in _indices(backend, selection.named, request, options)]
         backend.setup_device(devices[0])
     selection.make_default(devices[0].index)
     return devices
 
 
-def _indices(backend: _Selectable, named: int | None, request: Request, options: SearchOptions) -> list[int]:
+def _indices(backend: Backend, named: int | None, request: Request, options: SearchOptions) -> list[int]:
     if backend.device_type == "cpu":  # Any number of ranks may share it.
         return backend.find_usable_devices(request.fewest, **options)
     if named is None:
@@ -74,7 +64,7 @@ def _indices(backend: _Selectable, named: int | None, request: Request, options:
     return [named]
 
 
-def _take_and_narrow(backend: _Selectable, request: Request) -> list[int]:
+def _take_and_narrow(backend: Backend, request: Request) -> list[int]:
     vendor, name = backend.vendor_for(request), backend.name()
     if threading.current_thread() is not threading.main_thread() and not share_of_rank(backend):
         with _lock:

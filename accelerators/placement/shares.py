@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import NamedTuple
 
 from ...utilities.api import find_ordinals
 from ...utilities.exceptions import warn, warn_once
-from ...utilities.launchers import ray
 from ...utilities.launchers.ranks import Rank, current_rank
+from ...utilities.launchers.schedulers import ray_withholds_gpus
 from ...utilities.launchers.seats import Seat, seat_of
 from ...utilities.policy.request import ALL, Request
 from ...utilities.search.scanning import known_inventory
@@ -17,19 +17,7 @@ from ...utilities.system.forks import PerProcess
 from ...utilities.units import plural
 from ...utilities.vendors.choice import given_indices
 from ...utilities.vendors.narrowing import ids_from_before
-
-if TYPE_CHECKING:
-    from ...utilities.vendors.base import Vendor
-
-
-class Backend(Protocol):
-    """What a search needs of an accelerator."""
-
-    masks: ClassVar[tuple[str, ...]]
-
-    def name(self) -> str: ...
-    def auto_device_count(self) -> int: ...
-    def vendor_for(self, request: Request) -> Vendor: ...
+from ..common.backend import Backend
 
 
 class Share(NamedTuple):
@@ -42,7 +30,7 @@ latest: PerProcess[dict[str, Share]] = PerProcess(dict)  # By the backend's name
 
 
 @contextmanager
-def undone_on_error() -> Iterator[None]:
+def given_back_on_error() -> Iterator[None]:
     """Give back what is taken inside the block if that raises, as it does on Ctrl-C."""
     from ...utilities.search import own_claims
 
@@ -81,12 +69,12 @@ def take_share(backend: Backend, request: Request) -> Share:
 
 def share_of_rank(backend: Backend) -> Share | None:
     """Return what this process has taken, if it is a rank."""
-    return latest.value.get(backend.name()) if _rank_among_others() else None
+    return latest.value.get(backend.name()) if _rank_beside_local_others() else None
 
 
 def find(backend: Backend, request: Request, fewest: int = 1) -> list[int]:
     """Search as for one job. Even a search for all raises, with the reasons, if it finds under `fewest`."""
-    if ray.withholds_gpus():
+    if ray_withholds_gpus():
         raise ValueError(
             "Ray manages this node's GPUs and gave this task none, so it may give any of them to another. "
             "Ask Ray for them with num_gpus, or use the CPU's accelerator."
@@ -113,7 +101,7 @@ def local_index(backend: Backend) -> int | None:
 
 def warn_if_shared(backend: Backend, index: int) -> None:
     """Warn if the index that a rank was given may be the other ranks' too."""
-    rank, kept = _rank_among_others(), share_of_rank(backend)
+    rank, kept = _rank_beside_local_others(), share_of_rank(backend)
     seat = seat_of(rank, backend.auto_device_count()) if rank and not (kept and index in kept.own) else None
     # get_accelerator(f"cuda:{local_rank}") is right. If all give one index, all but one of them warn.
     if seat and seat.peers != 1 and (seat.peers or seat.position) and index != seat.position:
@@ -146,7 +134,7 @@ def _share_at(seat: Seat, backend: Backend, request: Request) -> Share:
     return Share(found, found)
 
 
-def _rank_among_others() -> Rank | None:
+def _rank_beside_local_others() -> Rank | None:
     rank = current_rank()
     is_alone = rank is None or rank.local_rank is None or (rank.local_size == 1 and not rank.local_rank)
     return None if is_alone else rank
@@ -154,7 +142,7 @@ def _rank_among_others() -> Rank | None:
 
 def _checked_seat(backend: Backend) -> Seat | None:
     """Raises if ranks would share a device that the user has not asked Slurm to share."""
-    rank, name = _rank_among_others(), backend.name()
+    rank, name = _rank_beside_local_others(), backend.name()
     visible = len(visible_indices(backend)) if rank else 0
     seat = seat_of(rank, visible) if rank and visible else None
     if rank is None or seat is None:

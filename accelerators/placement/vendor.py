@@ -9,18 +9,19 @@ from typing import Any
 
 from ...utilities.policy.request import Request
 from ...utilities.search import own_claims
-from ...utilities.system.children import TORCH_IMPORT_SECONDS, Children, Message, no_answer
+from ...utilities.system.children import TORCH_IMPORT_SECONDS, Children, Message, driver_timeout, no_answer
 from ...utilities.vendors.base import ACCELERATOR_VARIABLE, Monitor, ProbeResult, Scan, Vendor
 from ...utilities.vendors.choice import HARDWARE, IMPORT_VARIABLE, given_indices, preset
 from ...utilities.vendors.device import Condition, Device, Inventory
 from ...utilities.vendors.problem import Problem, is_broken
+from ..common.backend import Backend
 from . import vendor_worker
-from .vendor_worker import Backend, answer, read
+from .vendor_worker import answer_about, read
 
 _MONITOR_SECONDS = 1.0
 _REMEDY = "check its driver, and see what `anydevice doctor` says"
 _SHARED_TYPE = "privateuseone"  # Unrelated plug-ins all have it.
-_BLIND = ("mps", "directml", "xla")  # Their figures tell nothing of other processes.
+_SEEING_ONLY_THEMSELVES = ("mps", "directml", "xla")  # Their figures tell nothing of other processes.
 
 
 class GenericVendor(Vendor):
@@ -48,7 +49,9 @@ class GenericVendor(Vendor):
     def for_search(cls, instance: Backend, request: Request) -> GenericVendor:
         """Reading a device may start it, so that is left out where it would decide nothing."""
         vendor = cls(instance.name(), instance)
-        vendor._needs_readings = vendor.name not in _BLIND or bool(request.memory_needs or request.models)
+        vendor._needs_readings = vendor.name not in _SEEING_ONLY_THEMSELVES or bool(
+            request.memory_needs or request.models
+        )
         return vendor
 
     def __eq__(self, other: object) -> bool:
@@ -89,8 +92,8 @@ class GenericVendor(Vendor):
     def has_started(self) -> bool:
         return True  # Nothing tells when a plug-in reads its mask, and it has been asked for a count.
 
-    def circumstances(self) -> object:
-        return super().circumstances(), preset()
+    def cache_key(self) -> object:
+        return super().cache_key(), preset()
 
     def masks_in_force(self) -> str:
         if not self.masks and given_indices(self.name):
@@ -105,8 +108,9 @@ class GenericVendor(Vendor):
         def to_devices(message: Message) -> list[Device]:
             return [_with_answer(watched[message["ordinal"]], message)] if "ordinal" in message else []
 
-        self._start(children, {"read": list(watched), "repeat": max(pause, _MONITOR_SECONDS)})
-        return Monitor(children, to_devices)
+        pause = max(pause, _MONITOR_SECONDS)
+        self._start(children, {"read": list(watched), "repeat": pause})
+        return Monitor(to_devices, patience=pause + driver_timeout())
 
     def empty_cache(self, ordinals: Collection[int]) -> None:
         if self._instance is None:
@@ -171,7 +175,7 @@ class GenericVendor(Vendor):
     def _scan_here(self, backend: Backend, wanted: Scan) -> Inventory:
         inventory, contexts = self._inventory(self.introduce(backend)), {}
         for device in filter(wanted.measures, inventory.visible):
-            message = answer(read, backend, device.ordinal or 0)
+            message = answer_about(read, backend, device.ordinal or 0)
             device = _with_answer(device, message)
             inventory, own = inventory.updated([device]), message.get("own")
             if own is None and own_claims.latest_on({device.id}):

@@ -9,33 +9,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from queue import Empty, SimpleQueue
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 from ...utilities.system.children import Message, driver_timeout
-from ..common.descriptions import DeviceMemory, DeviceProperties
+from ..common.backend import Backend
 from ..common.lazy_torch import torch
 
 _STALL_SECONDS = 1.0
 
-
-class Backend(Protocol):
-    """The part of `Accelerator` that a search uses."""
-
-    device_type: ClassVar[str]
-    masks: ClassVar[tuple[str, ...]]
-
-    def name(self) -> str: ...
-    def unavailable_reason(self) -> str | None: ...
-    def auto_device_count(self) -> int: ...
-    def in_use(self, index: int | None = None) -> bool: ...
-    def device(self, index: int) -> torch.device: ...
-    def properties(self, device: int) -> DeviceProperties: ...
-    def memory(self, device: int) -> DeviceMemory: ...
-    def empty_cache(self, device: int) -> None: ...
-    def is_out_of_memory(self, error: BaseException) -> bool: ...
-
-
-Question = Callable[[Backend, int], Message]
+Query = Callable[[Backend, int], Message]
 
 
 def work(request: Message) -> Iterator[Message]:
@@ -48,21 +30,21 @@ def work(request: Message) -> Iterator[Message]:
     introduction = vendor.introduce(backend)
     yield introduction
     if "try" in request:
-        yield from _ask_each(_try, backend, request["try"])
+        yield from _ask_in_threads(_try, backend, request["try"])
         return
     readable = [fields for fields in introduction["devices"] if fields["id"] not in request.get("unread", ())]
     every = sorted(fields["ordinal"] for fields in readable if "ordinal" in fields)
     while True:
-        yield from _ask_each(read, backend, every if request["read"] is None else request["read"])
+        yield from _ask_in_threads(read, backend, every if request["read"] is None else request["read"])
         if "repeat" not in request:
             return
         time.sleep(request["repeat"])
 
 
-def answer(question: Question, backend: Backend, index: int) -> Message:
-    """Return what a question finds out about one device, or its `failure`."""
+def answer_about(query: Query, backend: Backend, index: int) -> Message:
+    """Return what a query finds out about one device, or its `failure`."""
     try:
-        return {"ordinal": index, **question(backend, index)}
+        return {"ordinal": index, **query(backend, index)}
     except Exception as error:
         return {"ordinal": index, "failure": f"{type(error).__name__}: {error}"}
 
@@ -102,12 +84,12 @@ def _try(backend: Backend, index: int) -> Message:
     return {}
 
 
-def _ask_each(question: Question, backend: Backend, indices: Sequence[int]) -> Iterator[Message]:
+def _ask_in_threads(query: Query, backend: Backend, indices: Sequence[int]) -> Iterator[Message]:
     """Ask about one device after another, but go on past one that stalls, so that it hides no other."""
     answers: SimpleQueue[Message] = SimpleQueue()
 
     def ask(index: int) -> None:
-        answers.put(answer(question, backend, index))
+        answers.put(answer_about(query, backend, index))
 
     late = 0
     for index in indices:

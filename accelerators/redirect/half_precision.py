@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 from ..common.torch_internals import has_kernel_for_key, skipping_key
+from ..training.autocast_kernels import cast_by_cuda
 from .journal import Function, Journal
 
 HALF = frozenset({torch.float16, torch.bfloat16})
@@ -79,12 +80,9 @@ def _widen_under_autocast() -> torch.library.Library:
 
     for norm in (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default):
         library.impl(norm, normalizing(norm), "AutocastCPU")
-    listed = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     # Under CUDA's autocast, torch's transformer layer never takes this fused path.
-    for name in (*listed, "aten::_transformer_encoder_layer_fwd"):
-        if name.startswith("aten::") and not has_kernel_for_key(name, "AutocastCPU"):
-            packet, _, overload = name.removeprefix("aten::").partition(".")
-            operation = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    for operation in cast_by_cuda("_transformer_encoder_layer_fwd"):
+        if not has_kernel_for_key(operation.name(), "AutocastCPU"):
             library.impl(operation, widening(operation), "AutocastCPU")
     return library
 

@@ -11,7 +11,7 @@ import torch
 from torch._C._functorch import is_functorch_wrapped_tensor as _is_wrapper
 
 from ...utilities.exceptions import warn_once
-from ...utilities.system.own_memory import reset_peak_resident_memory, resident_memory
+from ...utilities.system.host import reset_peak_resident_memory, resident_memory
 from ...utilities.units import format_bytes
 from ..common.torch_internals import has_storage
 from .journal import Journal, answer

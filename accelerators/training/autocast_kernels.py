@@ -16,28 +16,16 @@ from ..common import torch_internals
 
 _KEY = "AutocastPrivateUse1"
 
-# The three lists follow CUDA's in ATen/autocast_mode.h.
+# Two of CUDA's lists in ATen/autocast_mode.h. All else that it casts, it casts to float32.
 _LOW_PRECISION = """
-    _convolution addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc
-    conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell linalg_multi_dot
-    linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell rnn_tanh_cell
-    scaled_dot_product_attention
-"""
-_FLOAT32 = """
-    acos asin binary_cross_entropy binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss
-    cosine_similarity cumprod cumsum dist erfinv exp expm1 frobenius_norm group_norm
-    hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_matrix_norm
-    linalg_vector_norm log log10 log1p log2 log_softmax logsumexp margin_ranking_loss mse_loss
-    multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d norm nuclear_norm pdist
-    poisson_nll_loss pow prod reciprocal renorm rms_norm rsqrt sinh smooth_l1_loss soft_margin_loss
-    softmax softplus sum tan triplet_margin_loss linalg_matrix_sqrth native_layer_norm
-    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    _convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell addbmm addmm
+    addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
+    conv_transpose3d convolution einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell matmul mm mv
+    prelu rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
-# On CUDA these are made of ops from the float32 list. Another device may have one kernel for the whole.
-_COMPOSED = "cross_entropy_loss linalg_norm"
+# On CUDA these are made of ops that it casts to float32. Another device may have one kernel for the whole.
+_COMPOSED = ("cross_entropy_loss", "linalg_norm", "linalg_norm.ord_str")
 
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 _lock = threading.Lock()
@@ -72,27 +60,21 @@ def follow_cuda(device_type: str) -> list[torch.library.Library]:
     return [aten]
 
 
+def cast_by_cuda(*others: str) -> Iterator[Any]:
+    """Yield the operators that this torch casts on CUDA, and some others. Every build has those kernels."""
+    listed = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    for name in (*(each.removeprefix("aten::") for each in listed if each.startswith("aten::")), *others):
+        packet, _, overload = name.partition(".")
+        yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
 def _register(aten: torch.library.Library, device_type: str, key: str) -> None:
-    floats = [*_listed(_FLOAT32), *_overloads(_COMPOSED)]
-    for rule, ops in (("low", _listed(_LOW_PRECISION)), ("float32", floats), ("widest", _listed(_WIDEST))):
-        for op in ops:
-            # A kernel that is there already is faster, and caches the cast weights.
-            if not torch_internals.has_kernel_for_key(op.name(), key) or (rule == "widest" and key != _KEY):
-                aten.impl(op, _casting(op, rule, device_type, key), key)
-
-
-def _listed(names: str) -> list[Any]:
-    """Return the forms that this version of torch casts on CUDA. Every build has those kernels."""
-    return [op for op in _overloads(names) if torch_internals.has_kernel_for_key(op.name(), "AutocastCUDA")]
-
-
-def _overloads(names: str) -> Iterator[Any]:
-    """Yield the forms that return a new tensor. As on CUDA, `out=` forms are left alone."""
-    for packet in filter(None, (getattr(torch.ops.aten, name, None) for name in names.split())):
-        for form in (getattr(packet, overload) for overload in packet.overloads()):
-            # The dispatcher does not know TorchScript's forms for plain numbers.
-            if not form._schema.is_mutable and torch._C._dispatch_has_kernel(form.name()):
-                yield form
+    rules = dict.fromkeys(_LOW_PRECISION.split(), "low") | dict.fromkeys(_WIDEST.split(), "widest")
+    for op in cast_by_cuda(*_COMPOSED):
+        rule = rules.get(op.overloadpacket.__name__, "float32")
+        # A kernel that is there already is faster, and caches the cast weights.
+        if not torch_internals.has_kernel_for_key(op.name(), key) or (rule == "widest" and key != _KEY):
+            aten.impl(op, _casting(op, rule, device_type, key), key)
 
 
 def _casting(op: Any, rule: str, device_type: str, key: str) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ..common import torch_internals
-from .cpu_copies import HOST, CpuCopies
+from .cpu_copies import HOST_TYPES, CpuCopies
 from .drafts import replacing
 
 _SHARDS = ("DTensor", "ShardedTensor")  # By name, since importing them takes a second.
@@ -134,7 +134,7 @@ class _FetchedLater(torch.UntypedStorage):
 
 
 def _names_its_device(tensor: torch.Tensor) -> bool:
-    if tensor.device.type in HOST or torch.nn.parameter.is_lazy(tensor):
+    if tensor.device.type in HOST_TYPES or torch.nn.parameter.is_lazy(tensor):
         return False
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     lacks_storage = tensor.layout is torch.strided and not torch_internals.has_storage(tensor)

@@ -9,7 +9,7 @@ import torch
 
 from .nested import map_nested
 
-HOST = ("cpu", "meta")
+HOST_TYPES = ("cpu", "meta")
 
 
 def to_cpu(value: Any) -> Any:
@@ -26,7 +26,7 @@ class CpuCopies:
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a leaf on the CPU that is a parameter if the tensor is, and has its attributes."""
-        if tensor.device.type in HOST or torch.nn.parameter.is_lazy(tensor):
+        if tensor.device.type in HOST_TYPES or torch.nn.parameter.is_lazy(tensor):
             return tensor
         if (first := self.first_alias(tensor)) not in self._contents:
             self._contents[first] = first.cpu()

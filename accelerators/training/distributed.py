@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...utilities.launchers.ranks import Rank, current_rank
 from ...utilities.launchers.rendezvous import rendezvous
-from ..common.options import check_options
+from ..common.arguments import check_options
+from ..common.backend import Backend
 from . import precision
 from .world import World
 
@@ -28,28 +29,8 @@ _GLOO_DEVICES = ("cpu", "cuda")
 _worlds: WeakKeyDictionary[Any, dict[str, World]] = WeakKeyDictionary()
 
 
-class Backend(Protocol):
-    """What ranks need to know of the accelerator."""
-
-    @property
-    def device_type(self) -> str: ...
-    @property
-    def distributed_backend(self) -> str: ...
-    @property
-    def default_index(self) -> int | None: ...
-    def name(self) -> str: ...
-    def in_use(self) -> bool: ...
-    def select_device(self) -> torch.device: ...
-    def local_device(self) -> torch.device: ...
-    def device(self) -> torch.device: ...
-    def owns(self, device: torch.device, /) -> bool: ...
-    def setup_device(self, device: torch.device, /) -> None: ...
-    def autocast_dtype(self) -> torch.dtype: ...
-    def to(self, value: torch.Tensor, /) -> torch.Tensor: ...
-
-
 def join_world(backend: Backend, device: torch.device | None = None) -> World:
-    if not _has_group() and (rank := _rank_among_others()):
+    if not _has_group() and (rank := _rank_in_larger_world()):
         _start_group(backend, rank, device)
     if not _has_group() or distributed.get_world_size() == 1:
         return World(0, 1, 0, backend.to)
@@ -64,7 +45,7 @@ def distribute(backend: Backend, model: nn.Module, options: dict[str, Any]) -> n
         raise TypeError(f"distribute takes a torch.nn.Module, not {model!r:.60}.")
     check_options("DDP", options, list(inspect.signature(DistributedDataParallel).parameters)[1:])
     device = _device_of(model, backend)
-    if isinstance(model, DistributedDataParallel) or not (_has_group() or _rank_among_others()):
+    if isinstance(model, DistributedDataParallel) or not (_has_group() or _rank_in_larger_world()):
         return model
     group = options.get("process_group")
     collectives = distributed.get_backend(group) if _has_group() else backend.distributed_backend
@@ -139,7 +120,7 @@ def _has_group() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
-def _rank_among_others() -> Rank | None:
+def _rank_in_larger_world() -> Rank | None:
     rank = current_rank()
     return None if rank is None or rank.is_alone else rank
 

@@ -5,22 +5,14 @@ from __future__ import annotations
 from abc import ABC
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 from ...utilities.exceptions import warn_once
 from ..common import torch_internals
-from ..common.descriptions import DeviceProperties
+from ..common.backend import Backend
 from ..common.lazy_torch import torch
 from .nested import map_nested
 from .precision import Precision, named_dtype
-
-
-class Backend(Protocol):
-    """What a move needs to know of the accelerator."""
-
-    def name(self) -> str: ...
-    def properties(self, device: torch.device, /) -> DeviceProperties: ...
-    def stored_dtype(self, dtype: torch.dtype, device: torch.device, /) -> torch.dtype: ...
 
 
 class _HasTo(ABC):  # noqa: B024

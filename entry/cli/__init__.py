@@ -19,12 +19,7 @@ __all__ = ["main"]
 
 
 def main() -> int:
-    arguments = sys.argv[1:]
-    if arguments[:1] == ["redirect"]:  # What follows is a script's own, errors and interrupts included.
-        from . import redirect
-
-        return redirect.main(arguments[1:])
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_args()
     terminal.obey_signals_as_pid_1()
     warnings.showwarning = lambda message, *_, **__: terminal.status.say(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A job's name may have letters that it cannot encode.
@@ -85,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     find = command("find", "find", "print a mask of usable GPUs, as for CUDA_VISIBLE_DEVICES")
     run = command("run", "run", "wait for GPUs, reserve them, and run a command on them")
     doctor = command("doctor", "doctor", "check which backends work here, and say why not")
-    command("redirect", "redirect", "run a CUDA-only script on another device")
+    redirect = command("redirect", "redirect", "run a CUDA-only program, and its workers, on another device")
     for searching in (find, run):
         searching.add_argument(
             "-n", type=_count, default=1, help="how many GPUs, or all that are usable (default 1)"
@@ -108,6 +103,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="run through no shell"
     )
+    redirect.usage = "%(prog)s [--to NAME] [--slice-attention] (SCRIPT | -m MODULE) [ARGS...]"
+    redirect.add_argument("--to", default="auto", metavar="NAME", help="xpu, mps, cpu, xpu:1 and so on")
+    redirect.add_argument("--slice-attention", action="store_const", const=True, help="attend in slices")
+    redirect.add_argument("-m", action="store_true", help="the program is a module, as for python -m")
+    redirect.add_argument("program", nargs=argparse.REMAINDER, help="a script or a module, and its arguments")
     listing.add_argument("--watch", action="store_true", help="redraw every second, until Ctrl-C")
     for reporting in (listing, find, doctor):
         reporting.add_argument("--json", action="store_true", help="print JSON")

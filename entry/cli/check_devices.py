@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from ..accelerators.registry import AcceleratorRegistry
 from ..utilities.claims.ledger import GRANTED
 from ..utilities.policy.request import ALL, Request
+from ..utilities.search.acquiring import acquire
 from ..utilities.search.own_claims import Claim
 from ..utilities.search.scanning import scan
-from ..utilities.search.waiting import acquire
 from ..utilities.system.host import torch_build
 from ..utilities.vendors.base import ABSENT, FAULT, NOTE, Finding, Scan, Vendor
 from ..utilities.vendors.choice import cuda_vendor, installed_hardware

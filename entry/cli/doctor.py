@@ -18,7 +18,7 @@ from .. import __version__
 from ..accelerators.registry import AcceleratorRegistry
 from ..utilities.claims.ledger import Ledger, LedgerError
 from ..utilities.claims.record import LEASE, Record
-from ..utilities.system.children import TORCH_IMPORT_SECONDS, Children
+from ..utilities.system.children import TORCH_IMPORT_SECONDS, Children, Question
 from ..utilities.system.folders import why_private
 from ..utilities.system.host import torch_build
 from ..utilities.vendors.base import ABSENT, FAULT, NOTE, OK, Finding
@@ -71,25 +71,16 @@ def main(options: Namespace) -> int:
 
 def _run_trials(trials: Mapping[str, Sequence[int] | None]) -> Iterator[Finding]:
     """Try each backend on these ordinals, or on all. Each has a child, so that a crash harms no other."""
+    questions: list[Question] = [({"backend": name, "ordinals": trials[name]}, {}) for name in trials]
     with Children() as children:
         limit = children.seconds_left = children.seconds_left + TORCH_IMPORT_SECONDS
-        started = {
-            name: children.start(trial.__name__).send({"backend": name, "ordinals": ordinals})
-            for name, ordinals in trials.items()
-        }
-        answers = children.first_answers(started.values())
-    for name, child in started.items():
-        answer = answers.get(child)
-        if answer is None:
-            yield Finding(
-                name, FAULT, f"The trial did not end within {limit:g} s. The device may need a reset."
-            )
+        answers = children.ask_each(trial.__name__, *questions, bare=False)
+    for name, answer in zip(trials, answers, strict=True):
+        if "hung" in answer:
+            yield Finding(name, FAULT, f"The trial did not end in {limit:g} s. The device may need a reset.")
         elif "error" in answer:
-            remedy = (
-                "Reinstall torch"
-                if name == "cpu"
-                else "Update the driver, or reinstall torch and the backend"
-            )
+            other = "Update the driver, or reinstall torch and the backend"
+            remedy = "Reinstall torch" if name == "cpu" else other
             yield Finding(name, FAULT, f"The trial failed: {answer['error']}. {remedy}.")
         else:
             yield Finding(**answer)

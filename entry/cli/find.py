@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from ..utilities.claims.record import LEASE
 from ..utilities.policy.request import ALL, Request, parse_request
 from ..utilities.policy.words import OptionNames
+from ..utilities.search.acquiring import acquire, claim_or_raise
 from ..utilities.search.own_claims import Claim
 from ..utilities.search.sleeping import Observer
-from ..utilities.search.waiting import acquire, granted
 from ..utilities.system.terminal import status
 from ..utilities.units import parse_seconds, parse_size
 from ..utilities.vendors.base import Vendor
@@ -19,7 +19,7 @@ from ..vendors import search_by_name
 
 
 def main(options: Namespace) -> int:
-    claim, _ = search(options.accelerator, request_from(LEASE, options)._replace(lingers=True))
+    claim, _ = claim_by_name(options.accelerator, request_from(LEASE, options)._replace(lingers=True))
     if claim is None:
         raise ValueError("The CPU has no mask to find. Use: anydevice run --accelerator cpu -- COMMAND")
     mask, devices = claim.vendor.standalone_mask(claim.inventory, claim.devices), claim.devices
@@ -47,14 +47,14 @@ def request_from(kind: str, options: Namespace) -> Request:
     )
 
 
-def search(
+def claim_by_name(
     accelerator: str, request: Request, command: Sequence[str] = (), name: str | None = None
 ) -> tuple[Claim | None, dict[str, str]]:
     """Return the claim, which is None for the CPU, and a job's variables. Only `run` has a command."""
     flags = OptionNames("--timeout" if command else "`anydevice run`", "--allow-busy")
 
     def claim(vendor: Vendor, request: Request) -> Claim:
-        return granted(acquire(vendor, request, _ShowPlace(), command, name), flags)
+        return claim_or_raise(acquire(vendor, request, _ShowPlace(), command, name), flags)
 
     return search_by_name(accelerator, request, claim, cpu_option="--accelerator cpu" if command else None)
 

@@ -20,7 +20,7 @@ from ..utilities.system.locks import FlagFile
 from ..utilities.system.scripts import script_in
 from ..utilities.system.terminal import CANNOT_START, NOT_FOUND, status
 from ..utilities.vendors.device import Device
-from .find import request_from, search
+from .find import claim_by_name, request_from
 
 
 def main(options: Namespace) -> int:
@@ -36,7 +36,7 @@ def main(options: Namespace) -> int:
     if Ledger().directory == DEFAULT_FOLDER and (privacy := why_private(DEFAULT_FOLDER)):
         warn(privacy)
     name = (options.name or "").strip() or script_in(command)
-    claim, variables = search(options.accelerator, request, command, name)
+    claim, variables = claim_by_name(options.accelerator, request, command, name)
     if claim is None:
         return _start(command, environment_for_job([], variables), "the CPU", None)
     try:

@@ -18,10 +18,10 @@ from ..utilities.policy.request import parse_request
 from ..utilities.search import own_claims
 from ..utilities.system.forks import PerProcess
 from ..utilities.system.host import usable_cores
-from ..utilities.vendors.narrowing import environment_from_before
+from ..utilities.vendors.narrowing import without_narrowing
 from ..vendors import vendor_for_tasks
-from .demand import order_for
 from .messages import Call, pack
+from .orders import order_for
 from .pool import Pool
 from .sources import CallersSources
 from .starters import task_starter
@@ -125,13 +125,7 @@ def _parse_max_workers(value: object) -> int | None:
 
 def _environment_for_tasks(variables: dict[str, str]) -> dict[str, str]:
     """Tasks are jobs of their own, even if this process is a rank or has narrowed its mask."""
-    environment, before = own_claims.environment_for_job([], {}), environment_from_before()
-    for name in [name for name, value in os.environ.items() if value != before.get(name)]:
-        if name in before:
-            environment[name] = before[name]
-        else:
-            environment.pop(name, None)
-    return without_rank(environment | variables)
+    return without_rank(without_narrowing(own_claims.environment_for_job([], {})) | variables)
 
 
 def _share_of_cores(max_workers: int | None) -> dict[str, str]:

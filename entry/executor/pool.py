@@ -11,8 +11,8 @@ from typing import Any
 
 from ..utilities.exceptions import warn_once
 from ..utilities.system.terminal import log_in_background
-from .demand import with_callers_leases
 from .messages import Call, Order, Ready
+from .orders import with_callers_leases
 from .sources import Sources
 from .starters import Spawner, TaskProcess
 
@@ -110,7 +110,7 @@ class Pool:
                 except CancelledError:  # The waiter was no longer needed.
                     continue
                 except Exception as error:
-                    self._meet_fault(error)
+                    self._handle_fault(error)
         finally:
             with self._lock:
                 self._has_ended = True
@@ -180,7 +180,7 @@ class Pool:
                 del self._running[task]
                 self._on_change()
 
-    def _meet_fault(self, error: Exception) -> None:
+    def _handle_fault(self, error: Exception) -> None:
         """What is wrong from the start is for the caller to mend. What goes wrong in mid-sweep may pass."""
         self._fault_since = self._fault_since or time.monotonic()
         if self._has_had_devices and time.monotonic() - self._fault_since < _LONGEST_FAULT_SECONDS:

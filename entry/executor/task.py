@@ -25,9 +25,10 @@ from ..utilities.policy import words
 from ..utilities.policy.plan import Plan
 from ..utilities.policy.safety import Obstacle
 from ..utilities.search import own_claims
+from ..utilities.search.acquiring import acquire, claim_or_raise
 from ..utilities.search.sleeping import Observer
-from ..utilities.search.waiting import acquire, granted
 from ..utilities.system.host import torch_build
+from ..utilities.vendors.nvidia.torch_fit import built_targets
 from .exiting import finish_writing, flush_output
 from .messages import Call, Channel, Order, Ready, Reply, Waiting, pack
 from .sources import PinningFinder
@@ -37,6 +38,8 @@ _REPORT_SECONDS = 5.0
 
 def preload() -> None:
     """Import what the tasks of a fork server have in common."""
+    if torch_build().cuda:
+        built_targets()  # Each task's search asks which GPUs torch has kernels for.
     if is_awaited("torch"):  # `anydevice redirect` would start a device now, before any task has its own.
         return
     # A task that needs torch will say what is wrong with it.
@@ -95,7 +98,7 @@ class Task:
         with warnings.catch_warnings(record=True) as caught:
             if vendor := pickle.loads(order.vendor):
                 observer = _Reporter(self._channel, order)
-                claim = granted(acquire(vendor, order.request, observer, name=order.program))
+                claim = claim_or_raise(acquire(vendor, order.request, observer, name=order.program))
                 environment = own_claims.environment_for_job([claim], claim.job_variables())
                 own_claims.disown_all()
                 for name in os.environ.keys() - environment.keys():

@@ -17,7 +17,7 @@ from .record import MAX_BYTES, Record, decode, encode
 
 # The flags on a record's file.
 ALIVE, GRANTED, STUCK = range(3)
-_FIRST_SEAT = 16  # From here on, one for each local rank that holds the record.
+_FIRST_RANK = 16  # From here on, one for each local rank that holds the record.
 
 POLL_SECONDS = 0.04
 _SUFFIX = ".json"
@@ -36,7 +36,7 @@ class OpenRecord:
 
     def __init__(self, record: Record, file: FlagFile | None = None) -> None:
         self.record, self.file = record, file
-        self.seat: int | None = None
+        self.local_rank: int | None = None
 
     def set_flag(self, flag: int, raised: bool = True) -> None:
         if self.file and self.file.is_open:
@@ -51,11 +51,11 @@ class OpenRecord:
         self.set_flag(GRANTED)
         self.record = self.record._replace(granted=True)
 
-    def take_seat(self, seat: int) -> bool:
+    def hold_as_rank(self, local_rank: int) -> bool:
         """Hold the record as one local rank, and say whether no other process does so."""
-        self.seat = seat
-        self.set_flag(_FIRST_SEAT + seat)
-        return not (self.file and self.file.is_held_elsewhere(_FIRST_SEAT + seat))
+        self.local_rank = local_rank
+        self.set_flag(_FIRST_RANK + local_rank)
+        return not (self.file and self.file.is_held_elsewhere(_FIRST_RANK + local_rank))
 
     def withdraw(self) -> None:
         """Let go, for forks too, and delete the record unless a rank or a job still holds it."""

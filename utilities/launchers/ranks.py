@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..system.processes import ancestral_environments, arguments_of
-from .slurm import tasks_on_node
+from .schedulers import tasks_on_node
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # From here on, Slurm's step ids mean a batch script or salloc's shell.
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .ranks import Launcher, Rank, launch_name
-from .slurm import first_node, node_setting
+from .schedulers import first_node, node_setting
 
 _PORTS = range(15000, 29000)  # Below torchrun's defaults, and below those that the kernel hands out.
 _TORCH_PORT = 29500

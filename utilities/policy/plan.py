@@ -10,7 +10,7 @@ from . import queue
 from .preference import Candidate, choose, preference_of
 from .queue import Availability, Machine
 from .request import Request
-from .safety import Flaw, Obstacle, flaw_of, is_asked_for, is_busy, leaves_out_minor, obstacle_of
+from .safety import Flaw, Obstacle, flaw_of, is_asked_for, is_busy, leaves_out_weak, obstacle_of
 from .situation import Caller, Situation, situation_of
 
 
@@ -151,7 +151,7 @@ def make_plan(
         refusal = flaw or obstacle_of(situation, request)
         waiter = kept.get(situation.device.id)
         # What the caller holds or computes on is not the queue's to give away.
-        if waiter and not (refusal or situation.own or situation.is_home):
+        if waiter and not (refusal or situation.own or situation.is_at_work):
             verdicts.append(Verdict(situation, Obstacle.KEPT, waiter))
         else:
             verdicts.append(Verdict(situation, refusal))
@@ -160,8 +160,8 @@ def make_plan(
 
 def _flaws(situations: Sequence[Situation], request: Request) -> list[Flaw | None]:
     flaws = [flaw_of(situation.device, request) for situation in situations]
-    unwanted = [each.is_minor and not (each.parents or each.is_home) for each in situations]
-    others = sum(not flaw and not minor for flaw, minor in zip(flaws, unwanted, strict=True))
-    if not leaves_out_minor(request) or others < request.fewest:
+    unwanted = [each.is_weak and not (each.parents or each.is_at_work) for each in situations]
+    others = sum(not flaw and not weak for flaw, weak in zip(flaws, unwanted, strict=True))
+    if not leaves_out_weak(request) or others < request.fewest:
         return flaws
-    return [flaw or (Flaw.MINOR if minor else None) for flaw, minor in zip(flaws, unwanted, strict=True)]
+    return [flaw or (Flaw.WEAK if weak else None) for flaw, weak in zip(flaws, unwanted, strict=True)]

@@ -27,7 +27,7 @@ class Tier(IntEnum):
     REPAIR = auto()
     OWN_IDLE = auto()  # A launcher that searches in a loop gets fresh devices while there are any.
     CROWDED = auto()
-    MINOR = auto()
+    WEAK = auto()
 
 
 class Preference(NamedTuple):
@@ -40,11 +40,11 @@ class Preference(NamedTuple):
 def preference_of(situation: Situation, request: Request) -> Preference:
     """The first rule that applies decides."""
     crowded, handed_out, use = is_crowded(situation), situation.handed_out, situation.use
-    wants_again = situation.is_home or (request.for_trainer and situation.own)
+    wants_again = situation.is_at_work or (request.for_trainer and situation.own)
     if (wants_again or situation.is_job_choice) and not crowded:
         return Preference(Tier.AGAIN, (not use.own,))
-    if situation.is_minor or crowded:
-        tier = Tier.MINOR if situation.is_minor else Tier.CROWDED
+    if situation.is_weak or crowded:
+        tier = Tier.WEAK if situation.is_weak else Tier.CROWDED
         return Preference(tier, (crowded, len(situation.leases)))
     if situation.own:
         return Preference(Tier.OWN_IDLE, (max(claim.created for claim in situation.own),))
@@ -75,7 +75,7 @@ def choose(candidates: Sequence[Candidate], size: int, links: Mapping[frozenset[
         return together or choose(candidates, 1, links)
     if len(candidates) < size:
         return []
-    field = _Field(candidates, links)
+    graph = _Graph(candidates, links)
     cutoff = sorted(candidate.preference for candidate in candidates)[size - 1]
     certain = [index for index, each in enumerate(candidates) if each.preference < cutoff]
     tied = [index for index, each in enumerate(candidates) if each.preference == cutoff]
@@ -85,12 +85,13 @@ def choose(candidates: Sequence[Candidate], size: int, links: Mapping[frozenset[
         completions = list(combinations(tied, wanted))
     else:
         emptiest = sorted(tied, key=lambda index: -candidates[index].free)
-        completions = [emptiest[:wanted], *(field.nearest(seed, tied)[:wanted] for seed in (*certain, *tied))]
-    best = min(({*certain, *rest} for rest in completions), key=field.cost)
+        ring = 2 * sorted(tied, key=lambda index: (candidates[index].device.name or "", graph.tour[index]))
+        completions = [emptiest[:wanted], *(ring[start : start + wanted] for start in range(len(tied)))]
+    best = min(({*certain, *rest} for rest in completions), key=graph.cost)
     return [candidates[index].device for index in sorted(best)]
 
 
-class _Field:
+class _Graph:
     """The candidates, by their index in the list, and the links between them."""
 
     def __init__(self, candidates: Sequence[Candidate], links: Mapping[frozenset[str], Link]) -> None:
@@ -103,12 +104,12 @@ class _Field:
             [{b for b, found in enumerate(row) if found is link} for row in self._link]
             for link in (Link.DIRECT, Link.PCIE_SWITCH)
         ]
-        # A walk that always goes on to the closest device not yet visited.
+        # A walk that always goes on to the closest device not yet visited. Each stretch of it is close-knit.
         walk, unvisited = [0], list(range(1, len(ids)))
         while unvisited:
             walk.append(min(unvisited, key=self._link[walk[-1]].__getitem__))
             unvisited.remove(walk[-1])
-        self._tour = {index: step for step, index in enumerate(walk)}
+        self.tour = {index: step for step, index in enumerate(walk)}
 
     def cost(self, chosen: set[int]) -> tuple[object, ...]:
         left, free = self._spare - chosen, [self._free[index] for index in chosen]
@@ -116,12 +117,3 @@ class _Field:
         broken = [sum(len(partners[a] & left) for a in chosen) for partners in self._close]
         models = len({self._names[index] for index in chosen})
         return models, worst, broken, -min(free), -sum(free), sorted(chosen)
-
-    def nearest(self, seed: int, indices: Sequence[int]) -> list[int]:
-        """Order devices around one. Equally far ones follow the tour, which keeps close pairs together."""
-
-        def remoteness(index: int) -> tuple[bool, bool, Link, int]:
-            steps = (self._tour[index] - self._tour[seed]) % len(self._tour)
-            return index != seed, self._names[index] != self._names[seed], self._link[seed][index], steps
-
-        return sorted(indices, key=remoteness)

@@ -20,7 +20,7 @@ class Flaw(Enum):
     TAKES_NO_BUDGET = auto()
     MEMORY_UNKNOWN = auto()
     TOO_SMALL = auto()
-    MINOR = auto()
+    WEAK = auto()
 
 
 class Obstacle(Enum):
@@ -63,7 +63,7 @@ def _memory_flaw(device: Device, request: Request) -> Flaw | None:
     return Flaw.TOO_SMALL if request.bytes_needed_on(device) > reading.capacity else None
 
 
-def leaves_out_minor(request: Request) -> bool:
+def leaves_out_weak(request: Request) -> bool:
     """A caller that takes all, reserves or can wait would not want a display adapter, unless it says so."""
     names_it = request.models or request.among is not None or any(request.min_free) or request.allow_busy
     return not names_it and (request.size == ALL or request.kind != LEASE or request.timeout > 0)
@@ -78,7 +78,7 @@ def obstacle_of(situation: Situation, request: Request) -> Obstacle | None:
         return Obstacle.FULL
     if situation.leases and (device.exclusive or not may_share):
         return Obstacle.LEASED
-    if situation.use.level is Level.LOCKED and not situation.is_home:
+    if situation.use.level is Level.LOCKED and not situation.is_at_work:
         return Obstacle.LOCKED
     if is_busy(situation) and not may_share:
         return Obstacle.BUSY
@@ -90,7 +90,7 @@ def obstacle_of(situation: Situation, request: Request) -> Obstacle | None:
 def is_busy(situation: Situation) -> bool:
     """Heavy use is no obstacle where it is expected: beside budgets, or under a claim that accepted it."""
     was_accepted = any(claim.shared for claim in situation.parents)
-    is_expected = was_accepted or situation.is_home or situation.reservations
+    is_expected = was_accepted or situation.is_at_work or situation.reservations
     return situation.use.level is Level.BUSY and not is_expected
 
 

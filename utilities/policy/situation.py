@@ -47,10 +47,10 @@ class Situation(NamedTuple):
     own: Sequence[Record] = ()  # that are the caller's to take again,
     rivals: Sequence[Record] = ()  # and that the caller competes with.
     handed_out: float = 0.0  # When a launcher that has exited last leased it.
-    is_home: bool = False  # The caller's job computes here under its claim, so all use is accepted.
+    is_at_work: bool = False  # The caller's job computes here under its claim, so all use is accepted.
     is_other_users: bool = False
     is_job_choice: bool = False
-    is_minor: bool = False
+    is_weak: bool = False
 
     @property
     def leases(self) -> list[Record]:
@@ -70,7 +70,7 @@ def situation_of(
     parents = [claim for claim in live if claim.token in caller.ancestors]
     rivals = [claim for claim in rivals_among(live, caller.ancestors) if claim.token not in caller.own]
     own = [claim for claim in live if claim.token in caller.own]
-    is_home = device.id in caller.at_work_on and bool(own or caller.is_rank)
+    is_at_work = device.id in caller.at_work_on and bool(own or caller.is_rank)
     context = OwnContext(caller.pid, caller.contexts[device.id]) if device.id in caller.contexts else None
     launchers = {parent.pid for parent in parents if parent.token not in caller.borrowed}
     use = judge_use(device, context, launchers.union(caller.fellow_ranks))
@@ -79,15 +79,15 @@ def situation_of(
     return Situation(
         device=device,
         use=use,
-        free=_free_for(caller, device, use, is_home),
+        free=_free_for(caller, device, use, is_at_work),
         parents=parents,
         own=own,
         rivals=rivals,
         handed_out=max(recent, default=0),
-        is_home=is_home,
+        is_at_work=is_at_work,
         is_other_users=has_strangers or any(claim.uid != caller.user for claim in rivals),
         is_job_choice=device.id in caller.job_choice,
-        is_minor=is_minor(device, offered),
+        is_weak=is_weak(device, offered),
     )
 
 
@@ -107,18 +107,18 @@ def rivals_among(live: Sequence[Record], ancestors: Collection[str]) -> list[Rec
     return [each for each in live if each.token not in ancestors and scope_of(each.parents, budgets) == scope]
 
 
-def _free_for(caller: Caller, device: Device, use: Use, is_home: bool) -> int | None:
+def _free_for(caller: Caller, device: Device, use: Use, is_at_work: bool) -> int | None:
     reading = device.reading
     if reading.free is None:
         return None
-    if is_home and caller.is_rank and not caller.fellow_ranks:
+    if is_at_work and caller.is_rank and not caller.fellow_ranks:
         # In a container, nothing tells the other ranks' memory from a stranger's. The ranks must still agree.
         return reading.capacity
     of_ranks = sum(each.memory or 0 for each in reading.processes if each.pid in caller.fellow_ranks)
     return reading.free + use.own + of_ranks
 
 
-def is_minor(device: Device, beside: Sequence[Device]) -> bool:
+def is_weak(device: Device, beside: Sequence[Device]) -> bool:
     """Say whether it is the processor's graphics beside a card, or a display adapter beside real GPUs."""
     cards = [other for other in beside if not other.integrated]
     if device.integrated:

@@ -1,4 +1,4 @@
-"""The wait in the queue, as a state machine. `search.waiting` does what each state asks.
+"""The wait in the queue, as a state machine. `search.sleeping` does what each state asks.
 
 an attempt --+-- got the devices --------------------------------------------> (done)
     ^        +-- failed, and waiting cannot help or the time is up ----------> GIVING_UP

@@ -43,7 +43,7 @@ def standing_of(verdict: Verdict, request: Request, caller: Caller) -> Standing:
     if isinstance(refusal, Flaw):
         return Standing("unsuitable", _flaw(refusal, situation, request))
     if verdict.kept_for:
-        return Standing("reserved", f"reserved for {owner_of(verdict.kept_for)}, who waits")
+        return Standing("reserved", f"reserved for {name_of_writer(verdict.kept_for)}, who waits")
     if refusal is Obstacle.RESERVED:
         return Standing("reserved", _claims(situation.reservations, situation.device.id, caller))
     if refusal or is_crowded(situation):
@@ -51,7 +51,7 @@ def standing_of(verdict: Verdict, request: Request, caller: Caller) -> Standing:
     return Standing("usable", _remark(situation))
 
 
-def owner_of(record: Record) -> str:
+def name_of_writer(record: Record) -> str:
     return f"{record.user} ({record.program}, pid {record.pid})" if record.pid else record.user
 
 
@@ -65,7 +65,7 @@ def _flaw(flaw: Flaw, situation: Situation, request: Request) -> str | None:
         Flaw.TAKES_NO_BUDGET: "it is in exclusive mode, where jobs cannot share it, so it takes no budget",
         Flaw.MEMORY_UNKNOWN: f"its free memory is unknown, and {needed} is needed",
         Flaw.TOO_SMALL: f"it has {capacity} for programs, and {needed} is needed",
-        Flaw.MINOR: "it is much weaker than the others, so it is left out unless its model is asked for",
+        Flaw.WEAK: "it is much weaker than the others, so it is left out unless its model is asked for",
     }[flaw]
 
 
@@ -87,7 +87,7 @@ def _occupation(
 def _remark(situation: Situation) -> str | None:
     if situation.device.health.repair:
         return f"{situation.device.health.repair}, so it comes last; reset it when it is idle"
-    if situation.is_minor:
+    if situation.is_weak:
         return "much weaker than the others, so it comes last"
     if situation.use.level is not Level.IDLE:
         return _figures(situation)
@@ -118,10 +118,10 @@ def _claims(claims: Sequence[Record], device_id: str, caller: Caller) -> str:
 
 def _claim(claim: Record, device_id: str, caller: Caller) -> str:
     if claim.kind == UNKNOWN:
-        return f"reserved by {owner_of(claim)} through another version of anydevice"
+        return f"reserved by {name_of_writer(claim)} through another version of anydevice"
     is_callers = claim.token in caller.holds or claim.token in caller.jobs
     text = "leased" if claim.kind == LEASE else "reserved"
-    text += f" by {'this process itself' if is_callers else owner_of(claim)}"
+    text += f" by {'this process itself' if is_callers else name_of_writer(claim)}"
     text += f" for {format_seconds(caller.now - claim.created)}"
     if device_id in claim.budgets:
         text += f", budget {format_bytes(claim.budgets[device_id])}"
@@ -170,7 +170,7 @@ def shortage(plan: Plan, names: OptionNames) -> DevicesUnavailableError:
     lines += _own_claims_hint(plan)
     last_ticket = plan.ticket(Record(TICKET, pid=plan.caller.pid, created=math.inf))
     if others := plan.waits_for_each_other_with(last_ticket):
-        owners = " and ".join(map(owner_of, others))
+        owners = " and ".join(map(name_of_writer, others))
         lines.append(f"This process and {owners} each wait for a GPU that the other keeps.")
         return DevicesUnavailableError("\n".join([*lines, "Ask for all GPUs in one call."]), reasons)
     remedy = f"Wait {'longer ' if request.timeout else ''}with {names.wait}"

@@ -13,7 +13,7 @@ from ..policy.request import ALL
 from ..policy.safety import Obstacle, is_crowded
 from ..system.children import Children, driver_timeout, started_ahead
 from ..vendors.device import Condition, Device
-from . import ranks, scanning
+from . import agreement, scanning
 from .claimant import Claimant
 from .own_claims import Claim, with_token
 from .records import read_records
@@ -105,7 +105,7 @@ class _Attempt:
             if held := with_token(sibling.token):  # It answered this rank's previous call too.
                 return claimant.settle(held.posted, plan.inventory, plan.caller)
             if sibling.granted and (posted := claimant.ledger.join(sibling)):
-                if posted.take_seat(ranks.seat_of(claimant.identity.rank or "0")):
+                if posted.hold_as_rank(agreement.local_rank_in(claimant.identity.rank or "0")):
                     debug("joined %s, which another rank was granted", sibling.token)
                     return claimant.settle(posted, plan.inventory, plan.caller)
                 posted.withdraw()
@@ -149,7 +149,9 @@ class _Attempt:
             for_trainer=request.for_trainer or None,
             shared=request.budget is not None or is_beside_others,
             budgets={each.id: budget for each in chosen if (budget := request.budget_on(each)) is not None},
-            answers=ranks.earlier_calls_answered_by(ids) if identity.job and request.kind == LEASE else None,
+            answers=agreement.earlier_calls_answered_by(ids)
+            if identity.job and request.kind == LEASE
+            else None,
         )
 
     def _has_collided(self, posted: OpenRecord, plan: Plan, chosen: Sequence[Device]) -> bool:
@@ -176,8 +178,8 @@ class _Attempt:
 
     def _prove(self, plan: Plan, chosen: Sequence[Device]) -> bool:
         """Probe the devices, except where the caller's job is at work, and say whether all may be granted."""
-        homes = {each.device.id for each in plan.verdicts if each.situation.is_home}
-        at_work_on = homes.union(plan.caller.contexts)
+        in_use = {each.device.id for each in plan.verdicts if each.situation.is_at_work}
+        at_work_on = in_use.union(plan.caller.contexts)
         unproven = [each for each in chosen if not (each.is_(Condition.PROVEN) or each.id in at_work_on)]
         began = time.monotonic()
         results = scanning.probe(self._claimant.vendor, unproven, self._probes)

@@ -9,7 +9,7 @@ from ..claims.ledger import Ledger, LedgerError, OpenRecord, new_token
 from ..claims.record import LEASE, TICKET, Record
 from ..claims.tickets import Ticket
 from ..exceptions import warn_once
-from ..launchers.slurm import withholds_gpus
+from ..launchers.schedulers import slurm_withholds_gpus
 from ..policy.occupancy import jobs_on
 from ..policy.plan import Plan, make_plan, offered_devices
 from ..policy.queue import ahead_of, arrival_time
@@ -25,7 +25,7 @@ from ..units import plural
 from ..vendors.base import Scan, Vendor
 from ..vendors.device import Condition, Device, Inventory
 from ..vendors.narrowing import ids_from_before
-from . import own_claims, ranks, scanning
+from . import agreement, own_claims, scanning
 from .own_claims import Claim
 from .records import claimed_ids, of_other_kernels, read_records, tidy
 
@@ -51,7 +51,7 @@ class Claimant:
             pid=os.getpid(),
             program=printable(name or (os.path.basename(command[0]) if command else own_program())),
             created=time.time(),
-            rank=ranks.own_rank(request),
+            rank=agreement.own_rank(request),
         )
         self.unjoinable: set[str] = set()  # Claims that another process holds as the same rank.
         self._command = command
@@ -67,12 +67,10 @@ class Claimant:
         with self.ticket.beating():
             inventory = self._scan()
             is_first, self._has_read = not self._has_read, True
-            if is_first:
-                scanning.with_warnings_given(inventory)
             offered = offered_devices(inventory, self.request)
             _check_visible(self.vendor, inventory, offered, self.request)
             ids = {device.id for device in offered}
-            self.identity = self.identity._replace(job=ranks.job_key(self.request, ids, self._command))
+            self.identity = self.identity._replace(job=agreement.job_key(self.request, ids, self._command))
             takes_all = self.request.fewest >= len(offered) and ids >= ids_from_before(self.vendor)
             has_condition = self.request.memory_needs or self.request.timeout
             has_no_choice = self.request.for_trainer and takes_all and not has_condition
@@ -98,7 +96,7 @@ class Claimant:
         return make_plan(self.request, inventory, records, caller, ahead)
 
     def siblings(self, records: Sequence[Record]) -> list[Record]:
-        claims = ranks.claims_of_other_ranks(self.identity, self.request.kind, records)
+        claims = agreement.claims_of_other_ranks(self.identity, self.request.kind, records)
         return [claim for claim in claims if claim.token not in self.unjoinable]
 
     def post(self, record: Record) -> OpenRecord:
@@ -137,7 +135,7 @@ class Claimant:
             in_use = not caller.at_work_on.isdisjoint(record.gpus)
             claim = Claim(posted, self.vendor, inventory, devices, in_use)
             own_claims.keep(claim, reusable=caller.own)
-        ranks.remember(self.request, record.token, record.gpus)
+        agreement.remember(self.request, record.token, record.gpus)
         return claim
 
     def _scan(self) -> Inventory:
@@ -204,7 +202,7 @@ class Claimant:
 
 
 def describe_caller(request: Request, inventory: Inventory, records: Sequence[Record]) -> Caller:
-    now, contexts, is_rank = time.time(), inventory.contexts, ranks.own_rank(request) is not None
+    now, contexts, is_rank = time.time(), inventory.contexts, agreement.own_rank(request) is not None
     own_claims.drop_spent(now)
     with own_claims.state.value.lock:
         this_threads = own_claims.of_this_thread()
@@ -237,7 +235,7 @@ def describe_caller(request: Request, inventory: Inventory, records: Sequence[Re
         at_work_on=_ids([each for each in reusable if each in in_use]),
         contexts=contexts,
         reserved=set() if request.budget else _ids(reserved),
-        fellow_ranks=ranks.fellow_ranks(pids) if is_rank else set(),
+        fellow_ranks=agreement.fellow_ranks(pids) if is_rank else set(),
         other_users={pid for pid in pids if request.for_trainer and owner_of(pid) not in (None, own_user())},
     )
 
@@ -270,7 +268,7 @@ def _check_visible(vendor: Vendor, inventory: Inventory, offered: Sequence[Devic
             f"Ask for at most {len(offered)}.",
         ]
         raise TooFewVisible(" ".join(filter(None, sentences)))
-    if withholds_gpus():
+    if slurm_withholds_gpus():
         raise TooFewVisible(
             "Slurm manages this node's GPUs and gave this job none, so it may give any of them to another "
             "job. Ask Slurm for them, as with --gpus, or set ANYDEVICE_ACCELERATOR=cpu."

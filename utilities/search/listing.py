@@ -126,7 +126,7 @@ class DeviceInfo:
 def survey(vendor: Vendor, patience: float | None = None) -> Plan:
     """Return the plan that a newcomer who asks for one device would make. Nothing is claimed."""
     ledger = Ledger()
-    inventory = scanning.with_warnings_given(scanning.scan(vendor, Scan(hidden_too=True, patience=patience)))
+    inventory = scanning.scan(vendor, Scan(hidden_too=True, patience=patience))
     return newcomers_plan(scanning.measure_by_probe(vendor, inventory, claimed_ids(ledger.read())), ledger)
 
 

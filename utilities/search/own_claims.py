@@ -26,7 +26,7 @@ from ..vendors.narrowing import ids_from_before
 from ..vendors.torch_state import started_torch
 from .scanning import known_inventory
 
-ANSWERS_VARIABLE = "ANYDEVICE_ANSWERS"  # See `ranks`.
+ANSWERS_VARIABLE = "ANYDEVICE_ANSWERS"  # See `agreement`.
 
 
 class Claim:

@@ -73,8 +73,8 @@ class Reservation:
             for_job = Ledger(os.path.dirname(own.file.path)).join(own.record) if own.file else None
             if for_job is None or for_job.file is None:
                 raise LedgerError(f"The record that reserved {self.devices} was deleted. Reserve again.")
-            if own.seat is not None:
-                for_job.take_seat(own.seat)
+            if own.local_rank is not None:
+                for_job.hold_as_rank(own.local_rank)
             return start_job(command, for_job.file, env=environment, **kwargs)
         finally:
             self.release()

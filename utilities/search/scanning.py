@@ -5,7 +5,6 @@ from collections.abc import Sequence, Set
 
 from ..claims.hangs import Note, note_hang, note_recovery, read_hangs
 from ..claims.ledger import Ledger
-from ..exceptions import warn
 from ..log import debug
 from ..system.children import Children, driver_timeout
 from ..units import format_seconds
@@ -17,7 +16,7 @@ SHORT_PATIENCE_SECONDS = 2.0
 BLIND_RESCAN_SECONDS = 3.0  # Where no monitor sees what matters.
 _SHORTEST_FEED_SECONDS = 1.0
 
-# With its circumstances, and whether it has usage. A forked child has the same devices, and keeps this.
+# With its cache key, and whether it has usage. A forked child has the same devices, and keeps this.
 _latest: dict[Vendor, tuple[Inventory, object, bool]] = {}
 
 
@@ -27,15 +26,15 @@ def count_devices(vendor: Vendor) -> int:
 
 def known_inventory(vendor: Vendor, usage: bool = False) -> Inventory:
     """Return the latest inventory that was taken under the current mask. Its usage may be old."""
-    inventory, circumstances, has_usage = _latest.get(vendor, (None, None, False))
-    if inventory and circumstances == vendor.circumstances() and (has_usage or not usage):
+    inventory, cache_key, has_usage = _latest.get(vendor, (None, None, False))
+    if inventory and cache_key == vendor.cache_key() and (has_usage or not usage):
         return inventory
-    return with_warnings_given(scan(vendor, Scan(usage=usage)))
+    return scan(vendor, Scan(usage=usage))
 
 
 def scan(vendor: Vendor, wanted: Scan, retried: Set[str] | None = frozenset()) -> Inventory:
     """Devices that are noted as hung are not waited for, other than the `retried` ones. None retries all."""
-    circumstances, latest = vendor.circumstances(), _latest.get(vendor)
+    cache_key, latest = vendor.cache_key(), _latest.get(vendor)
     has_seen_a_hang = latest and any(device.is_(Condition.HUNG) for device in latest[0].devices)
     if has_seen_a_hang and wanted.patience is None:
         wanted = wanted._replace(patience=SHORT_PATIENCE_SECONDS)
@@ -43,13 +42,7 @@ def scan(vendor: Vendor, wanted: Scan, retried: Set[str] | None = frozenset()) -
     _log_readings(inventory.devices)
     if inventory.problem:
         debug("%s shows no device: %s", vendor.name, inventory.problem)
-    _latest[vendor] = inventory, circumstances, wanted.usage
-    return inventory
-
-
-def with_warnings_given(inventory: Inventory) -> Inventory:
-    for warning in inventory.warnings:
-        warn(warning)
+    _latest[vendor] = inventory, cache_key, wanted.usage
     return inventory
 
 
@@ -94,10 +87,9 @@ class Feed:
         rescan_after: float,
         pause: float = 0,
     ) -> None:
-        self.inventory, self._pause = inventory, pause
-        self._watched = {device.id: device for device in watched}
+        self.inventory, self._children, self._began = inventory, children, time.monotonic()
         self._monitor = vendor.monitor(watched, children, pause) if watched else None
-        self._began = self._heard_at = time.monotonic()
+        self._silent_at = self._began + pause + driver_timeout()
         self._rescan_after = BLIND_RESCAN_SECONDS if watched and not self._monitor else rescan_after
 
     @property
@@ -108,16 +100,17 @@ class Feed:
         """Take in the new readings, and say whether any differs from the one before."""
         if not self._monitor:
             return False
-        readings, now = self._monitor.news(), time.monotonic()
-        self._heard_at = now if readings else self._heard_at
-        is_silent = now > self._heard_at + self._pause + driver_timeout()
-        # Only a scan can tell what has become of a device that falls silent or loses its id.
-        if readings is None or is_silent or not all(each.id for each in readings):
+        latest: dict[str, Device] = {}
+        while (answer := self._children.receive(0)) and "error" not in answer[1]:
+            self._silent_at = time.monotonic() + self._monitor.patience
+            latest |= {device.id: device for device in self._monitor.to_devices(answer[1])}
+        is_complete = all(device.reading.measured for device in latest.values())
+        # Only a scan can tell what has become of a device that fails or falls silent.
+        if answer or not is_complete or time.monotonic() > self._silent_at:
             debug("the monitor has stopped giving readings")
             self._monitor, self._rescan_after = None, _SHORTEST_FEED_SECONDS
             return False
-        newer = [self._watched[each.id].updated_from(each) for each in readings if each.id in self._watched]
-        changed = [device for device in newer if device not in self.inventory.devices]
+        changed = [device for device in latest.values() if device not in self.inventory.devices]
         _log_readings(changed)
         self.inventory = self.inventory.updated(changed)
         return bool(changed)

@@ -10,13 +10,13 @@ import sys
 from _queue import SimpleQueue
 from io import BufferedReader
 
-Order = tuple[dict[str, object], dict[str, str]]  # The request, and the variables to set first.
+Question = tuple[dict[str, object], dict[str, str]]  # The request, and the variables to set first.
 
 
-def _listen(requests: BufferedReader, orders: "SimpleQueue[Order]") -> None:
+def _listen(requests: BufferedReader, questions: "SimpleQueue[Question]") -> None:
     """Pass the request on, and then end this process when the parent goes."""
     try:
-        orders.put(marshal.load(requests))
+        questions.put(marshal.load(requests))
         # The parent never writes again, so this returns when it dies, even while the driver hangs.
         os.read(requests.fileno(), 1)
     finally:
@@ -36,12 +36,12 @@ def main() -> None:
     if folder:  # A bare worker imports its neighbours as in the package, without the package.
         sys.modules["workers"] = package = type(sys)("workers")
         package.__path__, name = [folder], f"workers.{name}"
-    orders: SimpleQueue[Order] = SimpleQueue()
-    _thread.start_new_thread(_listen, (requests, orders))
+    questions: SimpleQueue[Question] = SimpleQueue()
+    _thread.start_new_thread(_listen, (requests, questions))
     try:
         if folder and hasattr(worker := __import__(name, fromlist=["work"]), "prepare"):
             worker.prepare()
-        request, variables = orders.get()
+        request, variables = questions.get()
         os.environ.update(variables)
         for message in __import__(name, fromlist=["work"]).work(request):
             marshal.dump(message, replies)

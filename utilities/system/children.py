@@ -35,6 +35,7 @@ else:
     from subprocess import Popen
 
 Message = dict[str, Any]
+Question = tuple[Message, Mapping[str, str]]  # A request, and the variables to set before it is worked on.
 
 TORCH_IMPORT_SECONDS = 90  # On top of the driver's deadline: a network file system can be that slow.
 
@@ -81,7 +82,7 @@ class Child:
         self.inbox: SimpleQueue[tuple[Child, Message]] = SimpleQueue()  # Its user may put another here.
         self._path = [entry for entry in sys.path if type(entry) is str]
         self._environment = os.environ.copy()
-        self._requests: SimpleQueue[tuple[Message, dict[str, str]] | None] = SimpleQueue()
+        self._requests: SimpleQueue[Question | None] = SimpleQueue()
         self._process: Popen | None = None
         self._logger: threading.Thread | None = None
         self._is_stopped = False
@@ -152,8 +153,8 @@ class Child:
 
     def _converse(self, requests: int, replies: int) -> None:
         _write(requests, self._path)
-        if (order := self._requests.get()) and not self._is_stopped:
-            _write(requests, order)
+        if (question := self._requests.get()) and not self._is_stopped:
+            _write(requests, question)
             with open(replies, "rb", closefd=False) as stream:
                 while True:
                     self.inbox.put((self, marshal.load(stream)))
@@ -175,8 +176,8 @@ class Child:
     def _work_here(self) -> None:
         """Without a process, fork is not safe afterwards, and a call that hangs keeps its thread."""
         try:
-            order = self._requests.get()
-            for message in import_module(self._worker).work(order[0]) if order else ():
+            question = self._requests.get()
+            for message in import_module(self._worker).work(question[0]) if question else ():
                 if self._is_stopped:
                     return
                 self.inbox.put((self, message))
@@ -238,13 +239,14 @@ class Children:
                 raise _cannot_start(message["not_started"])
             return child, message
 
-    def first_answers(self, asked: Collection[Child]) -> dict[Child, Message]:
-        """Return the first message of each child that answers by the deadline."""
+    def ask_each(self, worker: str, *questions: Question, bare: bool = True) -> list[Message]:
+        """Give each question to a child, all at once. One that stays silent gives an error marked `hung`."""
+        asked = [self.start(worker, bare).send(*question) for question in questions]
         answers: dict[Child, Message] = {}
         while len(answers) < len(asked) and (answer := self.receive()):
             if answer[0] in asked:
                 answers.setdefault(*answer)
-        return answers
+        return [answers.get(child, {"error": no_answer(), "hung": True}) for child in asked]
 
     def close(self) -> None:
         """End every child, and renew the deadline."""
@@ -277,9 +279,6 @@ def _end(children: Collection[Child]) -> None:
             child.thread.join(max(0, give_up - time.monotonic()))
 
 
-def ask(worker: str, request: Message, bare: bool = False) -> Message:
-    """Return a worker's first message. One that stays silent gives an error marked `hung`."""
+def ask(worker: str, request: Message, variables: Mapping[str, str] = {}, bare: bool = False) -> Message:
     with Children() as children:
-        children.start(worker, bare).send(request)
-        answer = children.receive()
-    return answer[1] if answer else {"error": no_answer(), "hung": True}
+        return children.ask_each(worker, (request, variables), bare=bare)[0]

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -139,6 +140,22 @@ def torch_build() -> TorchBuild:
             if value.lstrip().startswith("'")
         }
     return TorchBuild(*(found.get(name) for name in ("__version__", "cuda", "hip", "xpu")))
+
+
+def resident_memory() -> tuple[int, int | None]:
+    """Return the bytes now, and at their peak. Only Linux keeps a peak that can be reset."""
+    text = read_text("/proc/self/status")
+    if now := _word_after("VmRSS:", text):
+        peak = _word_after("VmHWM:", text)
+        return int(now) * 1024, int(peak) * 1024 if peak else None
+    import psutil
+
+    return psutil.Process().memory_info().rss, None
+
+
+def reset_peak_resident_memory() -> None:
+    with suppress(OSError), open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # See proc_pid_clear_refs(5).
 
 
 def own_memory_map() -> str:

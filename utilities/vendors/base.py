@@ -3,13 +3,12 @@
 A vendor is not an accelerator: NVIDIA and AMD both serve "cuda", and one card can serve two accelerators.
 """
 
-import math
 import os
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
+from ..exceptions import warn_once
 from ..system.children import Children, Message
 from .device import Condition, Device, Inventory
 from .torch_state import empty_torch_cache, has_torch_started, started_torch
@@ -77,25 +76,11 @@ class ProbeResult(NamedTuple):
         return device.with_reading(free=self.free, used=total - self.free)
 
 
-class Monitor:
-    """Listens to a child that keeps reading some devices for a waiter, more cheaply than scans could."""
+class Monitor(NamedTuple):
+    """How to understand a child that keeps reading some devices, more cheaply than scans could."""
 
-    def __init__(
-        self, children: Children, to_devices: Callable[[Message], list[Device]], patience: float = math.inf
-    ) -> None:
-        self._children, self._to_devices, self._patience = children, to_devices, patience
-        self._silent_at = math.inf
-
-    def news(self) -> list[Device] | None:
-        """Return, without waiting, the readings since the last call. None if a scan has to take over."""
-        latest: dict[str, Device] = {}
-        while answer := self._children.receive(0):
-            if "error" in answer[1]:
-                return None
-            self._silent_at = time.monotonic() + self._patience
-            latest |= {device.id: device for device in self._to_devices(answer[1])}
-        is_complete = all(device.reading.measured for device in latest.values())
-        return list(latest.values()) if is_complete and time.monotonic() < self._silent_at else None
+    to_devices: Callable[[Message], list[Device]]
+    patience: float  # Seconds of silence, once it has spoken, after which a scan must take over.
 
 
 class Vendor(ABC):
@@ -133,7 +118,7 @@ class Vendor(ABC):
         """Return a value of the first mask that is right with no other variable changed."""
         return self.job_environment(inventory, devices)[self.masks[0]]
 
-    def circumstances(self) -> object:
+    def cache_key(self) -> object:
         """Return what a count depends on. It is asked at every count, so it must be quick."""
         return started_torch(self.accelerator), *map(os.environ.get, self.masks)
 
@@ -165,6 +150,13 @@ class Vendor(ABC):
 def settings_of(names: Iterable[str]) -> str:
     """Quote those of these variables that are set."""
     return " and ".join(f"{name}={os.environ[name]!r:.80}" for name in names if name in os.environ)
+
+
+def warn_of_late_mask(masks: Iterable[str], runtime: str) -> None:
+    names = " or ".join(masks)
+    warn_once(
+        f"{names} was changed after {runtime} had started in this process, so the change has no effect."
+    )
 
 
 def hiding_environment(vendors: Iterable[Vendor]) -> dict[str, str]:

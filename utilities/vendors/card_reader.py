@@ -125,29 +125,22 @@ def monitor_cards(
     request: Message,
     variables: Mapping[str, str] | None = None,
 ) -> Monitor | None:
-    """Start one child that keeps reading the devices' cards, with at least the request's `pause`."""
+    """Start one child that keeps reading the devices' cards. The request is a scan's, with a `pause`."""
+    first_whole_round = request["rounds"]
 
     def to_devices(report: Message) -> list[Device]:
-        return [
-            measured(each, report) for each in devices if report.get("round") and each.card == report["card"]
-        ]
+        is_whole = report.get("round", 0) >= first_whole_round
+        return [measured(each, report) for each in devices if is_whole and each.card == report["card"]]
 
     cards, pause = {device.card for device in devices}, max(request["pause"], _MONITOR_SECONDS)
     if None in cards:
         return None
     request = request | {"only": list(cards), "rounds": math.inf, "pause": pause}
     children.start(worker, bare=True).send(request, variables)
-    return Monitor(children, to_devices, patience=pause + 2 * _STALL_SECONDS)
+    return Monitor(to_devices, patience=pause + 2 * _STALL_SECONDS)
 
 
-def ask_each(children: Children, worker: str, *orders: tuple[Message, Mapping[str, str]]) -> list[Message]:
-    """Give each request and its variables to a child, all at once, and return their answers."""
-    asked = [children.start(worker, bare=True).send(*order) for order in orders]
-    answers = children.first_answers(asked)
-    return [answers.get(child, {"error": no_answer(), "hung": True}) for child in asked]
-
-
-def minding_gaps(device: Device, report: Message) -> Device:
+def with_doubts(device: Device, report: Message) -> Device:
     """Keep a figure that the report lacks from making a device look idle."""
     reading, errors = device.reading, report["errors"]
     if "processes" not in report["answers"]:

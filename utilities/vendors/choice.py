@@ -109,6 +109,7 @@ def seems_present(name: str) -> bool:
     """Ask a vendor whether its driver may be here, unless that can be ruled out without importing it."""
     if name == "amd" and not (torch_has(name) or IS_WINDOWS or is_wsl() or os.path.exists("/sys/class/kfd")):
         return False
+    # A conda environment has a loader of its own, which the system does not know.
     if name == "intel" and not (torch_has(name) or has_library("libze_loader.so.1")):
         return False
     return hardware(name).seems_present()

@@ -147,7 +147,6 @@ class Inventory(NamedTuple):
     contexts: Mapping[str, int | None] = {}
     problem: Problem | None = None
     why_so_few: str | None = None  # What, other than the mask, keeps devices from having an ordinal.
-    warnings: Sequence[str] = ()
 
     @property
     def visible(self) -> list[Device]:

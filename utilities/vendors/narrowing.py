@@ -1,7 +1,7 @@
 """Hiding from this process the devices that it was not given, as `anydevice run` does for a job."""
 
 import os
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from .base import ACCELERATOR_VARIABLE, Vendor
@@ -24,7 +24,7 @@ def narrow(vendor: Vendor, inventory: Inventory, ordinals: Sequence[int]) -> Non
     """Make the devices with these ascending ordinals the only ones. The driver must not have started."""
     variables = vendor.job_environment(inventory, [inventory.visible[ordinal] for ordinal in ordinals])
     variables.pop(ACCELERATOR_VARIABLE, None)
-    replaced = {name: value for name, value in environment_from_before().items() if name in variables}
+    replaced = {name: value for name, value in without_narrowing(os.environ).items() if name in variables}
     before = ids_from_before(vendor) or {device.id for device in inventory.devices if device.permitted}
     os.environ.update(variables)
     _narrowings[vendor.name] = _Narrowing(before, variables, replaced)
@@ -36,9 +36,9 @@ def ids_from_before(vendor: Vendor) -> Set[str]:
     return narrowing.ids_from_before if narrowing and narrowing.is_in_force() else frozenset()
 
 
-def environment_from_before() -> dict[str, str]:
-    """Return a copy of `os.environ` as it would be without `narrow`."""
-    environment = dict(os.environ)
+def without_narrowing(given: Mapping[str, str]) -> dict[str, str]:
+    """Return a copy of an environment as it would be without `narrow`."""
+    environment = dict(given)
     for narrowing in filter(_Narrowing.is_in_force, _narrowings.values()):
         for name in narrowing.variables:
             environment.pop(name, None)

@@ -21,7 +21,7 @@ report(seat, wait_for=rank.world_size if rank else 0)
 """
 TAKE = """
 from anydevice.accelerators import CUDAAccelerator
-from anydevice.accelerators.common.options import request_for
+from anydevice.accelerators.common.arguments import request_for
 from anydevice.accelerators.placement.shares import take_share
 def take(**options):
     return attempt(lambda: take_share(CUDAAccelerator(), request_for(1, options, for_trainer=True)).own[0])

@@ -26,7 +26,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, TensorDataset
 
 from anydevice.accelerators import Accelerator, get_accelerator
-from anydevice.accelerators.common.options import SearchOptions
+from anydevice.accelerators.common.arguments import SearchOptions
 from anydevice.accelerators.lightning import classes, fabric_kwargs, packages, trainer_kwargs
 
 pytestmark = pytest.mark.in_child("directml_environment")

@@ -20,7 +20,7 @@ import runpy, types
 from anydevice.accelerators.placement.selection import Selection, select_devices
 from anydevice.utilities.search.scanning import count_devices
 from anydevice.utilities.vendors.choice import hardware
-from anydevice.utilities.vendors.narrowing import environment_from_before, ids_from_before
+from anydevice.utilities.vendors.narrowing import ids_from_before, without_narrowing
 vendor = hardware({vendor!r})
 backend = types.SimpleNamespace(
     device_type=vendor.accelerator, masks=vendor.masks, name=lambda: vendor.accelerator,
@@ -31,7 +31,7 @@ def masks(environment):
     return [environment.get(name) for name in vendor.masks]
 before = masks(os.environ)
 indices = [device.index for device in select_devices(backend, Selection(), 2, {{}})]
-is_remembered = masks(environment_from_before()) == before
+is_remembered = masks(without_narrowing(os.environ)) == before
 say([indices, count_devices(vendor), len(ids_from_before(vendor)), is_remembered])
 job = subprocess.Popen([*JOB, "--vendor", {vendor!r}, "--seconds", "0"], **QUIET)
 say([job.wait(), job.pid])

@@ -44,7 +44,7 @@ def test_a_pod_with_one_gpu_and_a_read_only_tmp_trains(machine):
 def test_a_trainer_that_crashed_reruns_at_once_beside_what_it_had_started(machine):
     box = machine({"gpus": [{}, {"used_mib": 9000}]})
     script = """
-        from anydevice.accelerators.common.options import request_for
+        from anydevice.accelerators.common.arguments import request_for
         from anydevice.utilities.api import find_ordinals
         from anydevice.utilities.vendors.choice import cuda_vendor
         found = find_ordinals(cuda_vendor(), request_for(1, {}, for_trainer=True))

@@ -5,7 +5,7 @@ import pytest
 from anydevice.utilities.launchers import may_be_a_rank
 from anydevice.utilities.launchers.ranks import MPI, SLURM, TORCH, Launcher, current_rank
 from anydevice.utilities.launchers.rendezvous import rendezvous
-from anydevice.utilities.launchers.slurm import first_node, tasks_on_node
+from anydevice.utilities.launchers.schedulers import first_node, tasks_on_node
 
 TASK = "SLURM_STEP_ID=0 SLURM_LOCALID=1 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2)"
 HYDRA = "MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_RANK=0 PMI_SIZE=4"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from anydevice.accelerators.common.options import request_for
+from anydevice.accelerators.common.arguments import request_for
 from anydevice.accelerators.common.rank_zero import inform_on_rank_zero
 from anydevice.accelerators.placement import shares
 from anydevice.utilities.launchers.searching import ranks_seeing

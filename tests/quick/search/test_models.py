@@ -2,7 +2,7 @@ import pytest
 from devices import device
 
 from anydevice.utilities.policy.request import is_of_model, parse_models
-from anydevice.utilities.policy.situation import is_minor
+from anydevice.utilities.policy.situation import is_weak
 from anydevice.utilities.units import MIB
 
 
@@ -56,4 +56,4 @@ def card(mib, **fields):
     ],
 )
 def test_minor_devices(device, other, minor):
-    assert is_minor(device, [device, other]) is minor
+    assert is_weak(device, [device, other]) is minor

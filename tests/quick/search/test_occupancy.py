@@ -3,7 +3,7 @@ from devices import device
 
 from anydevice.utilities.policy.occupancy import Level, OwnContext, judge_use
 from anydevice.utilities.units import GIB, MIB
-from anydevice.utilities.vendors.card_reader import minding_gaps
+from anydevice.utilities.vendors.card_reader import with_doubts
 from anydevice.utilities.vendors.device import DeviceProcess
 
 IDLE, LIGHT, BUSY, LOCKED = Level
@@ -72,4 +72,4 @@ def test_in_a_container_the_callers_share_is_estimated():
 @pytest.mark.parametrize(("used", "level"), [(700 * MIB, BUSY), (4 * MIB, IDLE)])
 def test_memory_in_use_occupies_a_gpu_whose_load_and_processes_are_both_unknown(used, level):
     report = {"answers": {}, "errors": dict.fromkeys(("load", "processes"), ("Unknown Error", 999))}
-    assert judge_use(minding_gaps(card(used, None), report)).level is level
+    assert judge_use(with_doubts(card(used, None), report)).level is level

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from ...system.children import Children, Message
 from ...system.host import IS_WINDOWS, has_library, own_memory_map, torch_build
-from ..card_reader import RUNTIME_WORKER, ask_each
+from ..card_reader import RUNTIME_WORKER
 from ..torch_state import runtimes_view, started_torch
 
 _FILE_NAMES = ("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so")
@@ -40,7 +40,7 @@ def hip_request(**question: object) -> Message:
 
 def ask_hip(children: Children, masks: dict[str, str] | None = None) -> Message:
     """Return its `devices` and its `version`, or else an `error`. `masks` replace the current ones."""
-    return ask_each(children, RUNTIME_WORKER, (hip_request(), masks or {}))[0]
+    return children.ask_each(RUNTIME_WORKER, (hip_request(), masks or {}))[0]
 
 
 def started_hip() -> Message | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...system.children import Message
 from ...system.host import read_text
 from ...units import MIB, plural
-from ..card_reader import minding_gaps
+from ..card_reader import with_doubts
 from ..device import Device, DeviceProcess, Health, Link, Reading, dashed, health_from
 from .kfd import Node, unique_ids_of_cards
 
@@ -138,7 +138,7 @@ def measured(device: Device, report: Message) -> Device:
         device = device.with_reading(total=total, used=used, free=free, idle_use=_DRIVERS_OWN)
     else:
         device = device.with_reading(measured=bool(device.fault), used=None, free=None)  # A probe can tell.
-    return minding_gaps(device, report)
+    return with_doubts(device, report)
 
 
 def _health(answers: Message) -> Health:

@@ -10,8 +10,8 @@ from ...exceptions import warn
 from ...system.children import Children, Message
 from ...system.host import IS_WINDOWS, is_wsl, torch_build
 from ...units import parse_version
-from ..base import NOTE, Finding, Monitor, ProbeResult, Scan, Vendor
-from ..card_reader import RUNTIME_WORKER, WORKERS, CardReader, ask_each, monitor_cards
+from ..base import NOTE, Finding, Monitor, ProbeResult, Scan, Vendor, warn_of_late_mask
+from ..card_reader import RUNTIME_WORKER, WORKERS, CardReader, monitor_cards
 from ..device import Condition, Device, Inventory
 from ..problem import Problem
 from . import hip, kfd, masks, problems
@@ -27,7 +27,6 @@ from .readings import (
 )
 
 _EVERY_INDEX = ",".join(map(str, range(128)))  # HIP reads a mask as far as it has GPUs.
-_LATE_MASK = "A mask was changed after HIP had started in this process, so it has no effect here."
 
 
 class Amd(Vendor):
@@ -66,11 +65,11 @@ class Amd(Vendor):
 
     def probe(self, devices: Sequence[Device], children: Children) -> dict[str, ProbeResult]:
         """Each probe runs under a job's masks. ROCr's keeps a sick neighbour out of the runtime's start."""
-        orders = [
+        questions = [
             (hip.hip_request(probe=traits_of(each).address), self.job_environment(Inventory(), [each]))
             for each in devices
         ]
-        answers = ask_each(children, self.probe_worker, *orders)
+        answers = children.ask_each(self.probe_worker, *questions)
         return {device.id: _result_of(answer) for device, answer in zip(devices, answers, strict=True)}
 
     def job_environment(self, inventory: Inventory, devices: Sequence[Device]) -> dict[str, str]:
@@ -143,9 +142,9 @@ def _with_ordinals(inventory: Inventory, usable: Sequence[Device], children: Chi
     if started := hip.started_hip():
         expected, visible = visible, _recognised(started["devices"], [*listed, *inventory.devices])
         contexts = {visible[ordinal].id: memory for ordinal, memory in started["contexts"].items()}
-        inventory = inventory._replace(
-            contexts=contexts, warnings=[] if visible == expected else [_LATE_MASK]
-        )
+        inventory = inventory._replace(contexts=contexts)
+        if visible != expected:
+            warn_of_late_mask(Amd.masks, "HIP")
     numbered = [device._replace(ordinal=ordinal, permitted=True) for ordinal, device in enumerate(visible)]
     return inventory._replace(
         devices=list({device.id: device for device in (*inventory.devices, *listed, *numbered)}.values()),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...system.children import Message
 from ...units import MIB
-from ..card_reader import minding_gaps
+from ..card_reader import with_doubts
 from ..device import Device, DeviceProcess, Reading, dashed, health_from
 from ..workers import level_zero as ze
 
@@ -95,7 +95,7 @@ def measured(device: Device, report: Message) -> Device:
         if size:
             listed = sum(process.memory or 0 for process in device.reading.processes)
             device = device.with_reading(total=size, free=max(0, size - listed), estimated=True)
-    return minding_gaps(device, report)
+    return with_doubts(device, report)
 
 
 def reset_advice(device: Device) -> str:

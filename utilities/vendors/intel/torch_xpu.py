@@ -87,7 +87,7 @@ def _describe(xpu: Any) -> list[Message]:
 
 
 @functools.cache
-def _ask_torch(describing: bool, circumstances: object) -> Message:
+def _ask_torch(describing: bool, cache_key: object) -> Message:
     return ask(__name__, {"describe": describing})
 
 

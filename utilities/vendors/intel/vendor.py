@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from ...system.children import Children, Message
-from ...system.host import has_library, torch_build
 from ..base import Finding, Monitor, ProbeResult, Scan, Vendor
-from ..card_reader import WORKERS, CardReader, ask_each, monitor_cards
+from ..card_reader import WORKERS, CardReader, monitor_cards
 from ..device import Device, Inventory, Link
 from ..problem import Problem
 from ..torch_state import may_have_loaded
@@ -26,6 +25,7 @@ from .torch_xpu import Unmatched, running_torch, spans_drivers, torch_order
 _CORE_WORKER, _SYSMAN_WORKER = f"{WORKERS}.ze_core", f"{WORKERS}.sysman"
 # The driver takes an empty mask for none. The other variable would ask for Sysman's older form.
 _SYSMAN_VARIABLES = {MASK: "", "ZES_ENABLE_SYSMAN": "0"}
+_ROUNDS = 2  # Load takes two readings.
 _LOAD_SECONDS = 0.1  # The engines' counters are not renewed more often.
 _TWO_DRIVERS = (
     f"The Intel GPUs belong to two drivers, so an index in {MASK} would give a job one of each. "
@@ -40,15 +40,11 @@ class Intel(Vendor):
     masks = (MASK, SELECTOR)
     probe_worker = _CORE_WORKER
 
-    def seems_present(self) -> bool:
-        # A conda environment has a loader of its own, which the system does not know.
-        return has_library(LIBRARY) or bool(torch_build().xpu)
-
     def has_started(self) -> bool:
         return super().has_started() or (may_have_loaded("libze_loader") and _has_drivers())
 
     def scan(self, wanted: Scan) -> Inventory:
-        request = {"rounds": 2 if wanted.usage else 0, "pause": _LOAD_SECONDS}  # Load takes two readings.
+        request = {"rounds": _ROUNDS if wanted.usage else 0, "pause": _LOAD_SECONDS}
         with Children() as children:
             reader = CardReader(children, _SYSMAN_WORKER, request, wanted.patience, _SYSMAN_VARIABLES)
             core, unmasked = _ask_core(wanted.hidden_too or masks.plain_indices() is None, children)
@@ -68,8 +64,8 @@ class Intel(Vendor):
 
     def probe(self, devices: Sequence[Device], children: Children) -> dict[str, ProbeResult]:
         """Each probe runs under the mask that a job would get, and so proves that too."""
-        orders = [({"probe": uuid_of(each)}, {MASK: _mask_for([each])}) for each in devices]
-        answers = ask_each(children, _CORE_WORKER, *orders)
+        questions = [({"probe": uuid_of(each)}, {MASK: _mask_for([each])}) for each in devices]
+        answers = children.ask_each(_CORE_WORKER, *questions)
         return {device.id: ProbeResult.of(answer) for device, answer in zip(devices, answers, strict=True)}
 
     def job_environment(self, inventory: Inventory, devices: Sequence[Device]) -> dict[str, str]:
@@ -86,11 +82,12 @@ class Intel(Vendor):
             )
         return _mask_for(devices)
 
-    def circumstances(self) -> object:
-        return super().circumstances(), os.environ.get(HIERARCHY)
+    def cache_key(self) -> object:
+        return super().cache_key(), os.environ.get(HIERARCHY)
 
     def monitor(self, devices: Sequence[Device], children: Children, pause: float = 0) -> Monitor | None:
-        return monitor_cards(devices, measured, children, _SYSMAN_WORKER, {"pause": pause}, _SYSMAN_VARIABLES)
+        request = {"rounds": _ROUNDS, "pause": pause}
+        return monitor_cards(devices, measured, children, _SYSMAN_WORKER, request, _SYSMAN_VARIABLES)
 
     def check(self, inventory: Inventory) -> Iterator[Finding]:
         return super().check(inventory) if inventory.problem else problems.check(inventory)
@@ -115,7 +112,7 @@ def _ask_core(unmasked_too: bool, beside: Children) -> tuple[Message, list[Messa
     own = os.environ.get(MASK, "")
     values = [own, ""] if unmasked_too and own else [own]
     with Children() as children:
-        answers = ask_each(children, _CORE_WORKER, *(({}, {MASK: value}) for value in values))
+        answers = children.ask_each(_CORE_WORKER, *(({}, {MASK: value}) for value in values))
         beside.seconds_left = children.seconds_left
     return answers[0], [] if values[-1] else answers[-1].get("devices", [])
 

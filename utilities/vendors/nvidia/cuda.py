@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 
-from ...system.children import Children, Message
+from ...system.children import Message, ask
 from ...system.host import IS_WINDOWS, has_library, torch_build
-from ..card_reader import RUNTIME_WORKER, ask_each
+from ..card_reader import RUNTIME_WORKER
 from ..torch_state import may_have_loaded, runtimes_view, started_torch
 
 LIBRARY = "nvcuda.dll" if IS_WINDOWS else "libcuda.so.1"
@@ -29,8 +29,7 @@ def cuda_request(**question: object) -> Message:
 
 def ask_cuda(masks: dict[str, str] | None = None, **question: object) -> Message:
     """Return its `devices` and its `version`, or else an `error`. `masks` replace the current ones."""
-    with Children() as children:
-        return ask_each(children, RUNTIME_WORKER, (cuda_request(**question), masks or {}))[0]
+    return ask(RUNTIME_WORKER, cuda_request(**question), masks or {}, bare=True)
 
 
 def started_cuda() -> Message | None:

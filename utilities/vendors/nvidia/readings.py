@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...system.children import Message
 from ...system.host import IS_WINDOWS, is_wsl
 from ...units import MIB
-from ..card_reader import minding_gaps
+from ..card_reader import with_doubts
 from ..device import Condition, Device, DeviceProcess, Health, Reading, health_from
 
 DEFAULT_MODE, _PROHIBITED_MODE, _EXCLUSIVE_MODES = 0, 2, (1, 3)
@@ -119,7 +119,7 @@ def measured(known: Device, report: Message) -> Device:
     )
     # The Multi-Process Service holds an exclusive GPU in order to share it among its clients.
     is_exclusive = device.exclusive and not any(map(_is_like_mps_server, processes))
-    return minding_gaps(device._replace(exclusive=is_exclusive), report)
+    return with_doubts(device._replace(exclusive=is_exclusive), report)
 
 
 def _is_like_mps_server(process: DeviceProcess) -> bool:

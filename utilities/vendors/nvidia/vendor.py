@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from ...system.children import Children, Message
 from ...system.host import has_library
-from ..base import Finding, Monitor, ProbeResult, Scan, Vendor
-from ..card_reader import RUNTIME_WORKER, WORKERS, CardReader, ask_each, monitor_cards
+from ..base import Finding, Monitor, ProbeResult, Scan, Vendor, warn_of_late_mask
+from ..card_reader import RUNTIME_WORKER, WORKERS, CardReader, monitor_cards
 from ..device import Condition, Device, Inventory, Link
 from .cuda import LIBRARY, ask_cuda, cuda_request, driver_folder, started_cuda
 from .masks import FASTEST_FIRST, MASK, NO_DEVICE, ORDER, PCI_BUS_ID, UUID_PREFIXES, read_mask
@@ -27,7 +27,6 @@ from .readings import (
 
 _EVERY_INDEX = ",".join(map(str, range(64)))  # CUDA reads a mask as far as it has GPUs.
 _MIG_HIDES_DEVICES = "MIG is the cause: a process that sees one MIG instance may see no other device."
-_LATE_MASK = f"{MASK} was changed after CUDA had started in this process, so the change has no effect."
 _RESET_REMEDY = f"reset it, or hide it with {MASK}"
 
 
@@ -71,8 +70,8 @@ class Nvidia(Vendor):
 
     def probe(self, devices: Sequence[Device], children: Children) -> dict[str, ProbeResult]:
         """A probe finds its GPU by the number that a job or the caller would use, and so tests that too."""
-        orders = [(cuda_request(probe=each.id), self._variables_for_probe(each)) for each in devices]
-        answered = list(zip(devices, ask_each(children, self.probe_worker, *orders), strict=True))
+        questions = [(cuda_request(probe=each.id), self._variables_for_probe(each)) for each in devices]
+        answered = list(zip(devices, children.ask_each(self.probe_worker, *questions), strict=True))
         if any(self._order_of(device) and "unlisted" in answer for device, answer in answered):
             self._trusts_numbers = False
             return {device.id: ProbeResult(Condition.UNTRIED) for device in devices}
@@ -97,11 +96,11 @@ class Nvidia(Vendor):
             return ",".join(device.id for device in devices)
         return variables[MASK]
 
-    def circumstances(self) -> object:
-        return super().circumstances(), os.environ.get(ORDER), self._trusts_numbers
+    def cache_key(self) -> object:
+        return super().cache_key(), os.environ.get(ORDER), self._trusts_numbers
 
     def monitor(self, devices: Sequence[Device], children: Children, pause: float = 0) -> Monitor | None:
-        request = {"folder": driver_folder(), "pause": pause}
+        request = {"folder": driver_folder(), "rounds": 1, "pause": pause}
         return monitor_cards(devices, measured, children, self.scan_worker, request)
 
     def with_torch_problems(self, inventory: Inventory) -> Inventory:
@@ -165,6 +164,8 @@ def _with_ordinals(
 
     differs = shown != named if can_guess else len(shown) != len(named)
     is_mask_late = bool(started and differs and mask is not None)
+    if is_mask_late and can_guess:
+        warn_of_late_mask([MASK], "CUDA")
     if has_numbers and (is_mask_late or not differs):
         known = _numbered_under(order if is_by_bus else PCI_BUS_ID, known)
     has_mig = any(device.divided for device in known)
@@ -174,7 +175,6 @@ def _with_ordinals(
         _numbered(known, answer, reachable),
         contexts=_contexts(answer),
         why_so_few=_MIG_HIDES_DEVICES if has_mig else None,
-        warnings=[_LATE_MASK] if is_mask_late and can_guess else [],
     )
     if shown:
         return inventory

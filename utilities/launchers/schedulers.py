@@ -1,13 +1,27 @@
-"""What Slurm says of its nodes, and its ways of writing lists of them and counts of tasks."""
+"""What Slurm and Ray have given to this process, and what Slurm says of its nodes and tasks."""
 
 import functools
 import os
 import re
+import sys
 
 _GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_SHARDS_ON_NODE")
 
 
-def withholds_gpus() -> bool:
+def ray_withholds_gpus() -> bool:
+    """Say whether this task got no GPU, on a node whose GPUs Ray gives to others. Ray then hides none."""
+    ray = sys.modules.get("ray")
+    if not (ray and hasattr(ray, "is_initialized") and ray.is_initialized()):
+        return False
+    context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE or ray.get_gpu_ids():
+        return False
+    return any(
+        node["Resources"].get("GPU") for node in ray.nodes() if node["NodeID"] == context.get_node_id()
+    )
+
+
+def slurm_withholds_gpus() -> bool:
     """Say whether this is a Slurm job that got no GPU, on a node whose GPUs Slurm gives to other jobs.
 
     Raises `ValueError` if Slurm cannot be asked, as in a container.

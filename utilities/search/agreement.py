@@ -22,7 +22,7 @@ _MOST_CALLS_BEHIND = 256
 Answer = tuple[str, list[str]]  # The claim's token and its ids.
 
 
-class _Starter(NamedTuple):
+class _Parent(NamedTuple):
     """The process that searched before it started this one."""
 
     pid: int | None = None
@@ -32,8 +32,8 @@ class _Starter(NamedTuple):
 
 def own_rank(request: Request) -> str | None:
     """Return this process's rank, or None if it is not one. A rank's own children are not."""
-    starter, rank = _starter(), _launched_as(includes_mpi=True)
-    if rank is None or (starter.rank == rank and starter.pid != os.getpid()):
+    parent, rank = _parent(), _launched_as(includes_mpi=True)
+    if rank is None or (parent.rank == rank and parent.pid != os.getpid()):
         return None
     return _launched_as(includes_mpi=request.for_trainer)
 
@@ -52,7 +52,7 @@ def fellow_ranks(pids: Collection[int]) -> set[int]:
     return set(filter(is_fellow_rank, pids))
 
 
-def seat_of(rank: str) -> int:
+def local_rank_in(rank: str) -> int:
     return int(rank.rpartition("/")[2][:9])
 
 
@@ -99,17 +99,17 @@ def replay(request: Request) -> Answer | None:
         return None
     from ..launchers.searching import may_be_rerun
 
-    starter, call = _starter(), _call(request)
+    parent, call = _parent(), _call(request)
     # On Windows, a virtual environment's python starts a second process.
-    if may_be_rerun() and (starter.pid == os.getppid() or IS_WINDOWS) and call not in state.value.answers:
-        return starter.answers.get(call)
+    if may_be_rerun() and (parent.pid == os.getppid() or IS_WINDOWS) and call not in state.value.answers:
+        return parent.answers.get(call)
     return None
 
 
 def remember(request: Request, token: str = "", ids: Sequence[str] = ()) -> None:
     """Leave an answer, an empty one too, for the ranks that this process may start."""
     answers, call = state.value.answers, _call(request)
-    _starter()  # Its answers are read before they are overwritten.
+    _parent()  # Its answers are read before they are overwritten.
     if ids:  # Only successes are counted, since ranks may retry a different number of times.
         state.value.granted_calls += 1
     if len(answers) < _MOST_ANSWERS:
@@ -131,14 +131,14 @@ def _takes_its_own(request: Request, offered: int, ranks: int) -> bool:
     return True
 
 
-def _starter() -> _Starter:
+def _parent() -> _Parent:
     if state.value.inherited_answers is None:
         state.value.inherited_answers = os.environ.get(ANSWERS_VARIABLE, "")
     try:
         found = json.loads(state.value.inherited_answers or "{}")
-        return _Starter(found["pid"], found["rank"], {**found["answers"]})
+        return _Parent(found["pid"], found["rank"], {**found["answers"]})
     except (KeyError, TypeError, ValueError):
-        return _Starter()
+        return _Parent()
 
 
 def _call(request: Request) -> str:

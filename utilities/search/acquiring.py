@@ -14,7 +14,7 @@ from ..log import debug
 from ..policy.plan import Plan, offered_devices
 from ..policy.request import Request
 from ..vendors.base import Scan, Vendor
-from . import ranks
+from . import agreement
 from .attempt import attempt
 from .claimant import Claimant, TooFewVisible, describe_caller
 from .own_claims import Claim, undone_on_error
@@ -50,11 +50,11 @@ def acquire(
         finally:
             claimant.ticket.take_down()
         if isinstance(outcome, Plan):
-            ranks.remember(request)
+            agreement.remember(request)
         return outcome
 
 
-def granted(outcome: Claim | Plan, names: OptionNames | None = None) -> Claim:
+def claim_or_raise(outcome: Claim | Plan, names: OptionNames | None = None) -> Claim:
     if isinstance(outcome, Claim):
         return outcome
     from ..policy.words import OptionNames, shortage
@@ -86,12 +86,12 @@ def _keep_trying(claimant: Claimant, observer: Observer | None) -> Claim | Plan:
 def _replay(claimant: Claimant) -> Claim | None:
     """Take the answer that rank 0 got at this call, before it started this rank."""
     request = claimant.request
-    if not (answer := ranks.replay(request)):
+    if not (answer := agreement.replay(request)):
         return None
     token, ids = answer
     debug("rank 0 got %s at this call", ids or "nothing")
     if not ids:
-        ranks.remember(request)
+        agreement.remember(request)
         raise DevicesUnavailableError(
             "Rank 0 found too few usable GPUs at this call, and the ranks must agree."
         )

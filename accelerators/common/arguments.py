@@ -1,4 +1,4 @@
-"""The search's options, as the accelerators take them."""
+"""Reading the arguments that many methods share: a device, and the search's options."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from collections.abc import Collection, Iterable
 from typing import TypedDict
 
 from ...utilities.claims.record import LEASE
+from ...utilities.device_parser import whole_number
 from ...utilities.policy.request import DEFAULT_HOLD, Request, parse_request
+from ...utilities.vendors.choice import read_name
+from .lazy_torch import torch
 
 
 class SearchOptions(TypedDict, total=False):
@@ -30,3 +33,18 @@ def check_options(receiver: str, given: Iterable[str], known: Collection[str]) -
     for option in given:
         if option not in known:
             raise TypeError(f"{receiver} has no option {option!r}. It has {', '.join(known)}.")
+
+
+def split_device(device: object) -> tuple[str, int | None]:
+    """Return the kind of a device, however it is spelt, and the index if there is one."""
+    if isinstance(device, str):
+        name = read_name(device)
+        if len(name.indices) > 1:
+            raise ValueError(f"{device!r:.60} names several devices. Give one.")
+        # Under a CUDA build of torch, no backend answers to "rocm".
+        return name.kind if name.suits_torch else str(name.vendor), next(iter(name.indices), None)
+    if isinstance(device, torch.device):
+        return device.type, device.index
+    if (index := whole_number(device)) is not None:
+        raise TypeError(f"The index {index} names no kind of device. Add one, as in 'cuda:{index}'.")
+    raise TypeError(f"A device is a torch.device, its string or an index, not {device!r:.60}.")
