@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise, takewhile
 
 from ..system.host import read_text, torch_build
 from ..units import parse_version
 
 _STARTS_ELSEWHERE = {"srun": "Slurm", "sbatch": "Slurm", "tmux": "its server"}
-_ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli")  # Followed by "launch".
-_ACCELERATE_LAUNCH = ("accelerate-launch", "accelerate.commands.launch")
-_DEEPSPEED = ("deepspeed", "ds", "deepspeed.launcher.runner")
-_DEEPSPEED_OPTIONS = ("--num_gpus", "--num_accelerators", "--include", "-i", "--exclude", "-e")
-_NAMING_OPTIONS = ("-n", "--name", "--with")  # conda's and uv's. What follows may be called "deepspeed".
+_ACCELERATE = {
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.accelerate_cli",
+    "accelerate.commands.launch",
+}
+_DEEPSPEED = {"deepspeed", "ds", "deepspeed.launcher.runner"}
+_DEEPSPEED_OPTIONS = ("--num_gpus", "--num_accelerators", "--num_nodes", "--include", "-i", "--exclude", "-e")
+# Programs that start another, and those of their options whose value may well be called "deepspeed".
+_WRAPPERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("conda", "mamba", "micromamba"), ("-n", "--name", "-p", "--prefix")),
+    **dict.fromkeys(("uv", "uvx"), ("--with", "--extra", "--group", "--from")),
+    "pixi": ("-e", "--environment"),
+    **dict.fromkeys(("apptainer", "numactl", "poetry", "singularity"), ()),
+}
 _DEFAULT_HOST_FILE = "/job/hostfile"  # DeepSpeed reads it unasked.
 _UNRESERVED = "so the job would use GPUs that it has not reserved"
 _HIP_MASK, _INTEL_MASK = "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
@@ -28,37 +38,48 @@ def check_command(command: Sequence[str], variables: Mapping[str, str]) -> None:
     """
     # What follows the script belongs to the script.
     words = list(takewhile(lambda word: not word.endswith(".py"), command))
-    parts = [part for word in words for part in word.split("=", 1)]
+    program, arguments = _launcher_in(words)
+    parts = [part for word in arguments for part in word.split("=", 1)]
     options = {name: value for name, value in pairwise([*parts, ""]) if name.startswith("-")}
     options = {name[:2] + name[2:].replace("-", "_"): value for name, value in options.items()}
-    programs = set(_programs(words))
-    if program := min(programs.intersection(_STARTS_ELSEWHERE), default=None):
+    if program in _STARTS_ELSEWHERE:
         raise ValueError(
             f"{program} has {_STARTS_ELSEWHERE[program]} start the job, which then gets neither these GPUs "
             f"nor their reservation. Put `anydevice run` inside the command that {program} is given."
         )
-    if programs.intersection(_ACCELERATE_LAUNCH) or (
-        programs.intersection(_ACCELERATE) and "launch" in words
-    ):
+    if program in _ACCELERATE:
         _check_accelerate(options)
-    if programs.intersection(_DEEPSPEED):
-        _check_deepspeed(options)
-    if "--virtual_local_rank" in options:
+    elif program in _DEEPSPEED:
+        _check_deepspeed({_spelt_out(name): value for name, value in options.items()})
+    elif "--virtual_local_rank" in options:
         _check_virtual_ranks(words, variables)
 
 
-def _programs(words: Sequence[str]) -> Iterator[str]:
-    """Yield what may be a program, as behind `env` or `python -m`, but not in `--strategy deepspeed`."""
-    is_in_wrapper = False  # Among the options of `conda run` or the like, many of which take no value.
-    for before, word in pairwise(["", *words]):
-        may_be_a_value = before.startswith("--") and "=" not in before and "launch" not in words
-        is_value = before in _NAMING_OPTIONS or (may_be_a_value and not is_in_wrapper)
-        if not is_value and (os.sep not in word or not os.path.isdir(word)):  # As /data/ds is.
-            yield os.path.basename(word).removesuffix(".exe")
-        if before == "-m":  # The rest are the module's arguments.
-            return
-        is_option = word.startswith("-") or before.startswith("-")
-        is_in_wrapper = word in ("run", "exec") or (is_in_wrapper and is_option)
+def _launcher_in(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """Find it and its arguments behind `env`, `uv run` or `python -m`, but not in `--strategy deepspeed`."""
+    wrapper = None  # While its own options are being read, many of which take no value.
+    for place, (before, word) in enumerate(pairwise(["", *words])):
+        if wrapper:
+            is_value = before in _WRAPPERS[wrapper]
+        else:
+            is_value = before.startswith("--") and "=" not in before and "launch" not in words
+        is_folder = os.sep in word and os.path.isdir(word)  # As /data/ds is.
+        name = None if is_value or is_folder else os.path.basename(word).removesuffix(".exe")
+        if name in {*_STARTS_ELSEWHERE, *_ACCELERATE, *_DEEPSPEED}:
+            return name, words[place + 1 :]
+        if before == "-m" and word[:1].isalpha():  # Some other module, and the rest are its arguments.
+            break
+        is_wrappers_own = word in ("run", "exec") or word.startswith("-") or before.startswith("-")
+        wrapper = name if name in _WRAPPERS else wrapper if is_wrappers_own else None
+    return None, words
+
+
+def _spelt_out(name: str) -> str:
+    """DeepSpeed also takes `-ilocalhost` and `--num_gpu`. A shorter start is likelier a module's option."""
+    for option in (*_DEEPSPEED_OPTIONS, "--hostfile"):
+        if name[:2] == option or (len(name) > 5 and option.startswith(name)):
+            return option
+    return name
 
 
 def _check_accelerate(options: dict[str, str]) -> None:
@@ -78,8 +99,7 @@ def _check_accelerate(options: dict[str, str]) -> None:
 
 def _check_deepspeed(options: dict[str, str]) -> None:
     for name, value in options.items():
-        refused = _DEEPSPEED_OPTIONS if value == "1" else (*_DEEPSPEED_OPTIONS, "--num_nodes")
-        if name.strip("-") and any(each.startswith(name) for each in refused):  # It takes abbreviations.
+        if name in _DEEPSPEED_OPTIONS and (name, value) != ("--num_nodes", "1"):
             raise ValueError(
                 f"With {name}, deepspeed ignores the mask, {_UNRESERVED}. "
                 f"Leave {name} out, and it starts a rank on each reserved GPU."

@@ -32,6 +32,9 @@ def saved_configuration(tmp_path, monkeypatch):
         ("nohup srun --gpus 1 python train.py", "srun"),
         ("conda run -n big --no-capture-output deepspeed --num_gpus 2 train.py", "--num_gpus"),
         ("uv run --no-sync deepspeed --num_gpu 2 train.py", "--num_gpu"),
+        ("uv run -n deepspeed -ilocalhost:0 train.py", "-i"),
+        ("numactl -m 0 --localalloc deepspeed --num_gpus 2 train.py", "--num_gpus"),
+        ("sudo -n srun python train.py", "srun"),
         ("uv run --frozen srun python train.py", "srun"),
         ("apptainer exec --nv image.sif ds -i localhost:0 train.py", "-i"),
         ("conda run -n ds accelerate launch --gpu_ids 0 train.py", "--gpu_ids"),
@@ -49,6 +52,12 @@ def test_a_command_that_drops_the_mask_is_named(command, named):
         "python train.py --strategy deepspeed -e 3",
         "fine-tune --backend deepspeed -e 3",
         "python -m package.train deepspeed -e 3",
+        "fabric run --strategy deepspeed --num-nodes 2 train.py",
+        "uv run --extra deepspeed python -m train -e 3",
+        "pixi run -e deepspeed deepspeed train.py",
+        "tool run --launcher srun config.yaml",
+        "accelerate launch --mixed_precision bf16 train --backend deepspeed -e 3",
+        "deepspeed --module train --in data",
         "conda run -n ds python -m train -e 10",
         "uv run --with deepspeed fine-tune --backend deepspeed -e 3",
         "accelerate launch train.py --gpu_ids 0",
@@ -65,7 +74,9 @@ def test_a_folder_is_no_launcher(tmp_path):
     assert why_command_leaves_its_gpus(["./train", str(tmp_path / "ds"), "-e", "3"]) is None
 
 
-@pytest.mark.parametrize(("name", "option"), [("hostfile", ""), ("own", "-H {}"), ("own", "--hostfile={}")])
+@pytest.mark.parametrize(
+    ("name", "option"), [("hostfile", ""), ("own", "-H {}"), ("own", "--hostfile={}"), ("own", "--hostf {}")]
+)
 def test_deepspeeds_host_file_is_named_even_if_it_is_the_default(tmp_path, name, option):
     (hosts := tmp_path / name).write_text("localhost slots=8")
     assert str(hosts) in why_command_leaves_its_gpus(["deepspeed", *option.format(hosts).split(), "train.py"])
