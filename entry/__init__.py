@@ -16,10 +16,39 @@ if sys.platform == "darwin":  # An operation that MPS lacks then runs on the CPU
 
 # Type checkers cannot read the table below. A test holds that the two agree.
 if TYPE_CHECKING:
-    from .accelerators import *  # noqa: F403
+    from .accelerators.accelerator import Accelerator as Accelerator
+    from .accelerators.common.descriptions import DeviceMemory as DeviceMemory
+    from .accelerators.common.descriptions import DeviceProperties as DeviceProperties
+    from .accelerators.cpu import CPUAccelerator as CPUAccelerator
+    from .accelerators.cuda import CUDAAccelerator as CUDAAccelerator
+    from .accelerators.directml import DirectMLAccelerator as DirectMLAccelerator
+    from .accelerators.lightning import Fabric as Fabric
+    from .accelerators.lightning import Trainer as Trainer
+    from .accelerators.mps import MPSAccelerator as MPSAccelerator
+    from .accelerators.native import NativeAccelerator as NativeAccelerator
+    from .accelerators.redirect import redirect_cuda as redirect_cuda
+    from .accelerators.registry import AcceleratorRegistry as AcceleratorRegistry
+    from .accelerators.registry import get_accelerator as get_accelerator
+    from .accelerators.training.world import World as World
+    from .accelerators.xla import XLAAccelerator as XLAAccelerator
+    from .accelerators.xpu import XPUAccelerator as XPUAccelerator
     from .api import list_devices as list_devices
     from .api import reserve_devices as reserve_devices
     from .executor import DevicePoolExecutor as DevicePoolExecutor
+    from .utilities import AcceleratorUnavailableError as AcceleratorUnavailableError
+    from .utilities import DeviceInfo as DeviceInfo
+    from .utilities import DevicesUnavailableError as DevicesUnavailableError
+    from .utilities import ImpossibleRequestError as ImpossibleRequestError
+    from .utilities import Problem as Problem
+    from .utilities import Reservation as Reservation
+    from .utilities import cuda_environ as cuda_environ
+    from .utilities import find_usable_cuda_devices as find_usable_cuda_devices
+    from .utilities import fork_safe_cuda_checks as fork_safe_cuda_checks
+    from .utilities import is_cuda_available as is_cuda_available
+    from .utilities import list_cuda_devices as list_cuda_devices
+    from .utilities import num_cuda_devices as num_cuda_devices
+    from .utilities import release_devices as release_devices
+    from .utilities import reserve_cuda_devices as reserve_cuda_devices
 
 # `anydevice.accelerators` and `anydevice.utilities` export those of these that lie in or below them.
 EXPORTS.update(

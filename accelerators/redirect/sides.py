@@ -29,13 +29,6 @@ _is_tracing = torch._C._is_tracing
 _true_device = _Tensor.device.__get__
 
 
-class _TypeName(str):
-    """What `x.type()` returns. It reads "torch.FloatTensor" on both sides, and so names neither."""
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
-
-
 def patch(journal: Journal) -> None:
     """Patch what never names CUDA. `tensors.py` has the factories and `to`."""
 
@@ -50,13 +43,10 @@ def patch(journal: Journal) -> None:
 
     def convert(original: Function, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = original(tensor, dtype, *args, **kwargs)
-        if dtype is None:
-            return result if is_dynamo_compiling() else _TypeName(result)
-        # Compiled code has no `_TypeName`, so there any name may have come from `x.type()`.
-        is_spelt_out = type(dtype) is str and not is_dynamo_compiling()
-        if is_spelt_out or isinstance(dtype, type):  # `torch.FloatTensor` is the host's.
+        # `torch.FloatTensor` is the host's. Its name may also come from `x.type()`, which tells no side.
+        if isinstance(dtype, type):
             return finish_move(tensor, result, "cpu", HOST)
-        return finish_copy(tensor, result)
+        return result if dtype is None else finish_copy(tensor, result)
 
     def from_numpy(original: Function, array: Any) -> Any:
         return original(array) if is_dynamo_compiling() else _noted(original(array), HOST)

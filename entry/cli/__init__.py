@@ -19,7 +19,7 @@ __all__ = ["main"]
 
 
 def main() -> int:
-    options = _parser().parse_args()
+    options = _parser().parse_args(_with_module_apart(sys.argv[1:]))
     terminal.obey_signals_as_pid_1()
     warnings.showwarning = lambda message, *_, **__: terminal.status.say(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A job's name may have letters that it cannot encode.
@@ -53,6 +53,16 @@ def _run(options: argparse.Namespace) -> int:
         return terminal.NOT_FREE if may_pass else terminal.WRONG_CALL
     finally:
         terminal.status.finish()
+
+
+def _with_module_apart(arguments: list[str]) -> list[str]:
+    """Like Python, `redirect` takes -mNAME, which argparse would read as a row of flags."""
+    for place, word in enumerate(arguments[1:] if arguments[:1] == ["redirect"] else (), start=1):
+        if word.startswith("-m") and word != "-m":
+            return [*arguments[:place], "-m", word[2:], *arguments[place + 1 :]]
+        if word == "--" or not (word.startswith("-") or arguments[place - 1] == "--to"):
+            break  # The rest is the program's.
+    return arguments
 
 
 def _count(text: str) -> int:

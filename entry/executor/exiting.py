@@ -36,8 +36,8 @@ def finish_writing(kept: list[Any]) -> None:
 
 def _outer_first(streams: list[Any]) -> Iterator[Any]:
     """Yield each stream before those that it writes to."""
-    # A private one is closed by its owner. From Python 3.12, gzip has one that writes back into it.
-    left = [each for each in streams if not type(each).__name__.startswith("_")]
+    # From Python 3.12, a gzip file has such a helper. It writes back into that file, which closes it.
+    left = [each for each in streams if type(each).__name__ != "_WriteBufferStream"]
     while left:
         inner = {id(value) for each in left for value in getattr(each, "__dict__", {}).values()}
         outer = {id(each) for each in left} - inner or inner  # In a circle, any order is as good.

@@ -119,7 +119,8 @@ def _deal(gpus: list[list[int]], task: int) -> tuple[Seat, bool]:
                 return True
         return False
 
-    left = [each for each in range(len(gpus)) if gpus[each] and not take(each, set())]
+    least_choice_first = sorted(range(len(gpus)), key=lambda each: len(gpus[each]))
+    left = [each for each in least_choice_first if gpus[each] and not take(each, set())]
     chosen, users = {each: gpu for gpu, each in takers.items()}, Counter(takers.keys())
     for each in left:
         chosen[each] = min(gpus[each], key=users.__getitem__)

@@ -85,8 +85,7 @@ def choose(candidates: Sequence[Candidate], size: int, links: Mapping[frozenset[
         completions = list(combinations(tied, wanted))
     else:
         emptiest = sorted(tied, key=lambda index: -candidates[index].free)
-        ring = 2 * sorted(tied, key=lambda index: (candidates[index].device.name or "", graph.tour[index]))
-        completions = [emptiest[:wanted], *(ring[start : start + wanted] for start in range(len(tied)))]
+        completions = [emptiest[:wanted], *(graph.nearest(seed, tied)[:wanted] for seed in (*certain, *tied))]
     best = min(({*certain, *rest} for rest in completions), key=graph.cost)
     return [candidates[index].device for index in sorted(best)]
 
@@ -104,12 +103,12 @@ class _Graph:
             [{b for b, found in enumerate(row) if found is link} for row in self._link]
             for link in (Link.DIRECT, Link.PCIE_SWITCH)
         ]
-        # A walk that always goes on to the closest device not yet visited. Each stretch of it is close-knit.
+        # A walk that always goes on to the closest device not yet visited.
         walk, unvisited = [0], list(range(1, len(ids)))
         while unvisited:
             walk.append(min(unvisited, key=self._link[walk[-1]].__getitem__))
             unvisited.remove(walk[-1])
-        self.tour = {index: step for step, index in enumerate(walk)}
+        self._tour = {index: step for step, index in enumerate(walk)}
 
     def cost(self, chosen: set[int]) -> tuple[object, ...]:
         left, free = self._spare - chosen, [self._free[index] for index in chosen]
@@ -117,3 +116,12 @@ class _Graph:
         broken = [sum(len(partners[a] & left) for a in chosen) for partners in self._close]
         models = len({self._names[index] for index in chosen})
         return models, worst, broken, -min(free), -sum(free), sorted(chosen)
+
+    def nearest(self, seed: int, indices: Sequence[int]) -> list[int]:
+        """Order devices around one. Equally far ones follow the tour, which keeps close pairs together."""
+
+        def remoteness(index: int) -> tuple[bool, bool, Link, int]:
+            steps = (self._tour[index] - self._tour[seed]) % len(self._tour)
+            return index != seed, self._names[index] != self._names[seed], self._link[seed][index], steps
+
+        return sorted(indices, key=remoteness)

@@ -9,5 +9,3 @@ rank: str = acc.world().rank  # type: ignore[assignment]
 acc.select_device(min_fre="20G")  # type: ignore[call-arg]
 anydevice.Trainer(devices=2, precision="mixed", min_free="20G", max_epochs=3)
 anydevice.Trainer(max_epochs="three")  # type: ignore[arg-type]
-problem: str = anydevice.Problem("No driver.", broken=True)
-anydevice.find_usable_cuda_device(1)  # type: ignore[attr-defined]

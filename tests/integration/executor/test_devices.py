@@ -74,7 +74,7 @@ def test_budgets_share_a_gpu_of_the_model(lab):
 
 @needs_cuda_torch
 def test_a_card_that_torch_has_no_kernels_for_is_left_out(lab):
-    result = lab({"gpus": [{"name": "Tesla K80", "capability": [3, 7]}, {}]}).run("""
+    result = lab({"gpus": [{"name": "Tesla K80", "capability": [3, 7]}, {}]}, torch=True).run("""
         with DevicePoolExecutor() as pool:
             say(list(pool.map(use_gpus, [0.5, 0])))
         say(attempt(DevicePoolExecutor, num_devices=2))
@@ -101,7 +101,7 @@ def sweep_after_recovery(machine, gpu, expression):
 @needs_cuda_torch
 @pytest.mark.parametrize("first", [{"name": "Tesla K80", "capability": [3, 7]}, {"used_mib": 40000}], ids=str)
 def test_a_card_that_recovers_joins_the_sweep(lab, first):
-    machine = lab({"gpus": [first, {}, {}]})
+    machine = lab({"gpus": [first, {}, {}]}, torch=True)
     sweep = sweep_after_recovery(machine, 2, "sorted(pool.map(hold, 'ab'))")
     machine.holder("a"), machine.holder("b")
     machine.let_go("a"), machine.let_go("b")
@@ -110,7 +110,7 @@ def test_a_card_that_recovers_joins_the_sweep(lab, first):
 
 @needs_cuda_torch
 def test_a_card_that_recovers_stays_out_if_torch_has_no_kernels_for_it(lab):
-    machine = lab({"gpus": [{"name": "Tesla K80", "capability": [3, 7]}, {}]})
+    machine = lab({"gpus": [{"name": "Tesla K80", "capability": [3, 7]}, {}]}, torch=True)
     sweep = sweep_after_recovery(machine, 0, "list(pool.map(use_gpus, [2, 0]))")
     assert sweep.hear() == [gpu_uuid(1)] * 2
 

@@ -31,10 +31,11 @@ REPORT = "import json, sys; print(json.dumps([__name__, sys.argv[1:], 'torch' in
         ["--to", "cpu", "report.py"],
         ["--to= CPU ", "--slice-attention", "--", "report.py"],
         ["--to", "cpu", "-m", "report"],
+        ["--to", "cpu", "-mreport"],
     ],
 )
 def test_arguments_and_status_are_the_programs(run, start):
-    theirs = ["--to", "x", "-m", "--help", "--", "", "cuda"]
+    theirs = ["--to", "x", "-m", "-mx", "--help", "--", "", "cuda"]
     done = run(*start, *theirs, report=REPORT)
     assert (done.returncode, json.loads(done.stdout), done.stderr) == (7, ["__main__", theirs, False], "")
 

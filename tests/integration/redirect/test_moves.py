@@ -55,17 +55,10 @@ def test_a_write_reaches_a_copy_of_a_model_through_a_needless_move(device):
 
 
 @on_every_target
-def test_rarer_spellings_of_a_move_copy_too(device):
-    on_host, on_device = torch.ones(2), torch.ones(2, device="cuda")
-    on_device.type("torch.FloatTensor").add_(1)
-    on_host.to(tensor=on_device).add_(1)
-    assert on_host.tolist() == on_device.tolist() == [1, 1]
-
-
-@cpu_only
-def test_a_tensors_own_type_moves_nothing(device):
-    x = torch.ones(2, device="cuda")
-    assert x.type(x.type()) is x and type(pickle.loads(pickle.dumps(x.type()))) is str
+def test_a_move_to_a_tensor_by_keyword_copies_too(device):
+    data = torch.ones(2)
+    data.to(tensor=torch.ones(1, device="cuda")).add_(1)
+    assert data.tolist() == [1, 1]
 
 
 @cpu_only

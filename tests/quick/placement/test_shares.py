@@ -103,6 +103,12 @@ def test_tasks_with_overlapping_masks_get_a_gpu_each_wherever_that_is_possible(r
     assert taken == {0, 1, 2}
 
 
+@pytest.mark.filterwarnings("ignore:.* may share")
+def test_tasks_that_ask_to_share_are_spread_evenly(rank):
+    binding = "SLURM_STEP_TASKS_PER_NODE=4 SLURM_GPU_BIND=mask_gpu:0x3,0x1,0x2,0x2"
+    assert shares.local_index(rank(f"SLURM_LOCALID=0 {binding}", 2)) == 0
+
+
 FOUR_TASKS = "SLURM_LOCALID=2 SLURM_STEP_TASKS_PER_NODE=4 SLURM_GPUS_ON_NODE=2 SLURMD_TRES_BIND=gpu:"
 
 

@@ -69,8 +69,8 @@ def test_a_type_checker_sees_every_export(package):
     module = import_module(package)
     source = inspect.getsource(module)
     typed = set(re.findall(r"^    from \S+ import (\w+) as \1$", source, re.MULTILINE))
-    for lower in re.findall(r"^    from \.+(\w+) import \*", source, re.MULTILINE):
-        typed.update(import_module(f"anydevice.{lower}").__all__)
+    if "from ..utilities import *" in source:
+        typed.update(anydevice.utilities.__all__)
     assert typed - {"Fabric", "Trainer"} == set(module.__all__)
 
 
