@@ -82,7 +82,7 @@ def test_ctrl_c_just_after_a_grant_leaves_no_claim(machine, call):
     box = machine(ONE)
     notebook = box.start(f"""
         def interrupt(frame, event, value):
-            if event == "return" and frame.f_code.co_name == "granted":
+            if event == "return" and frame.f_code.co_name == "claim_or_raise":
                 raise KeyboardInterrupt
         sys.setprofile(interrupt)
         try:
