@@ -154,6 +154,21 @@ def test_a_waiter_gets_the_card_when_a_strangers_job_ends(machine):
     assert waiter.hear() == [gpu_id(0)]
 
 
+def test_the_monitors_first_reading_already_has_the_load(machine):
+    code = """
+        from anydevice.utilities.system.children import Children
+        from anydevice.utilities.vendors.base import Scan
+        from anydevice.utilities.vendors.intel.vendor import Intel
+        vendor = Intel()
+        with Children() as children:
+            monitor = vendor.monitor(vendor.scan(Scan(usage=True)).devices, children)
+            while not (devices := monitor.to_devices(children.receive()[1])):
+                pass
+        say(devices[0].reading.load)
+    """
+    assert machine(fleet({"processes": [{"memory_mib": 300}], "utilization": 95})).python(code).said == [95]
+
+
 @pytest.mark.parametrize(
     ("keys", "variables", "words"),
     [
