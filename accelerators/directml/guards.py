@@ -15,6 +15,7 @@ from typing import Any
 
 from ...utilities.exceptions import warn_once
 from ..common.lazy_torch import torch
+from . import operators
 from .package import DEVICE_TYPE, has_dtype
 
 _KEY = "PrivateUse1"
@@ -33,12 +34,14 @@ def install() -> torch.library.Library:
             aten.impl(factory, functools.partial(_with_torchs_kernel, factory), _KEY)
     aten.impl("_to_copy", _copy_to, _KEY)
     aten.impl("empty_like", _empty_like, _KEY)
-    for view in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int, torch.ops.aten.diagonal.default):
-        aten.impl(view, _replayed(view), _KEY)
+    aten.impl("slice.Tensor", _slice, _KEY)
+    for view in (torch.ops.aten.select.int, torch.ops.aten.diagonal.default):
+        aten.impl(view, functools.partial(_replayed, view), _KEY)
     for owner, name in ((torch, "as_strided"), (torch.Tensor, "as_strided"), (torch.Tensor, "as_strided_")):
         setattr(owner, name, _refusing_an_offset(getattr(owner, name)))
     if hasattr(torch.jit, "script"):  # TorchScript knows its built-in functions by identity.
         torch.jit._builtins._register_builtin(torch.as_strided, "aten::as_strided")
+    operators.correct(aten)
     _guard_modules()
     return aten
 
@@ -48,6 +51,8 @@ def _copy_into(target: torch.Tensor, source: Any, non_blocking: bool = False) ->
     raw_copy, source = torch.ops.aten._copy_from, _as_tensor(source)
     if not target.numel():
         return target
+    if source.dim() > target.dim() and source.numel() == target.numel():
+        source = source.reshape(target.size())  # The package's `nonzero` pads its count to four dimensions.
     if source.device.type == DEVICE_TYPE and source.device != target.device:
         # It returns the values in a new tensor, and leaves this one blank.
         source = raw_copy(source, torch.empty(source.size(), dtype=source.dtype, device="cpu"))
@@ -103,17 +108,20 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 
-def _replayed(view: Any) -> Callable[..., Any]:
+def _slice(tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    """The package crashes on a view that has an offset and no elements."""
+    if not range(tensor.size(dim))[start:end]:
+        start = end = 0
+    return _replayed(torch.ops.aten.slice.Tensor, tensor, dim, start, end, step)
+
+
+def _replayed(view: Any, *arguments: Any) -> Any:
     """The package hides a view's offset, so after `y[2:].mul_(3)` autograd would credit the wrong elements.
 
     It can replay how the view was made instead. That setting belongs to a thread, so it is made on the way.
     """
-
-    def kernel(*arguments: Any) -> Any:
-        torch._C._set_view_replay_enabled(True)
-        return _with_torchs_kernel(view, *arguments)
-
-    return kernel
+    torch._C._set_view_replay_enabled(True)
+    return _with_torchs_kernel(view, *arguments)
 
 
 def _refusing_an_offset(as_strided: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from anydevice import get_accelerator
 
@@ -31,10 +32,86 @@ WRITES = {
 }
 
 
+def tensor_like(x, values):
+    return torch.tensor(values).to(x.device)
+
+
+def image(x):
+    return x[None, None]
+
+
+def negative_log_loss(x, targets, **options):
+    return functional.nll_loss(x, tensor_like(x, targets), **options)
+
+
+def padded_with(x, *values):
+    return torch.cat([functional.pad(x, (1, 1), value=value) for value in values])
+
+
+# Each takes a tensor of 3 by 5. On nearly all, the bare package crashes or differs from the CPU.
+CALLS = {
+    "an empty slice": lambda x: torch.cat([x[0, 2:2], x[1], x[2, 5:]]),
+    "a mask that selects": lambda x: x.detach()[x > 12],
+    "nonzero": lambda x: (x > 12).nonzero(),
+    "the sum of nothing": lambda x: x.detach()[x > 99].sum(),
+    "sums of no rows": lambda x: x.detach()[:0].sum(0),
+    "the mean of nothing": lambda x: x.detach()[:0].mean(),
+    "the product of nothing": lambda x: x.detach()[:0].prod(),
+    "all of nothing": lambda x: (x > 0)[:0].all(),
+    "times a mask": lambda x: x * (x > 7),
+    "a mask times": lambda x: (x > 7) * 2.5,
+    "times a mask in place": lambda x: x.clone().mul_(x > 7),
+    "a mask times a mask": lambda x: (x > 7) * (x > 9),
+    "a negative norm": lambda x: torch.linalg.vector_norm(x.detach(), -1),
+    "a cubic norm": lambda x: x.detach().norm(3),
+    "gather from the last axis": lambda x: x.gather(-1, tensor_like(x, [[4], [0], [2]])),
+    "gather twice": lambda x: x.gather(1, tensor_like(x, [[4, 4, 1]] * 3)),
+    "sort": lambda x: x.sort(descending=True).values,
+    "max": lambda x: x.max(-1).values,
+    "median": lambda x: x.median(0, keepdim=True).values,
+    "tril": lambda x: image(x).tril(),
+    "trace": lambda x: x.trace(),
+    "flip": lambda x: x.flip(-1),
+    "eye": lambda x: torch.eye(3, 5, device=x.device),
+    "var": lambda x: x.detach().var(correction=0, keepdim=True),
+    "masked_select": lambda x: x[0].masked_select(x > 7),
+    "unreduced squares": lambda x: functional.mse_loss(x, torch.zeros_like(x), reduction="none"),
+    "unreduced classes": lambda x: negative_log_loss(x, [0, 4, 2], reduction="none"),
+    "an ignored class": lambda x: negative_log_loss(x.repeat(1, 21), [0, -100, 2]),
+    "constant padding": lambda x: padded_with(x, 2.0, -100.0),
+    "no padding": lambda x: functional.pad(x, (0, 0)),
+    "reflection": lambda x: functional.pad(image(x), (0, 2, 0, 0), "reflect"),
+    "replication": lambda x: functional.pad(image(x), (-1, 1, 0, 0), "replicate"),
+    "bilinear": lambda x: functional.interpolate(image(x), size=(5, 7), mode="bilinear"),
+    "nearest": lambda x: functional.interpolate(image(x), scale_factor=1.7),
+    "adaptive pooling": lambda x: functional.adaptive_avg_pool2d(image(x), (1, 3)),
+    "average pooling": lambda x: functional.avg_pool2d(image(x), (1, 2), ceil_mode=True),
+    "plain max pooling": lambda x: functional.max_pool2d(image(x), (1, 3), 1),
+    "max pooling": lambda x: functional.max_pool2d(image(x), (1, 2), ceil_mode=True),
+    "pooling's indices": lambda x: functional.max_pool2d(x[None, :, None], (1, 5), return_indices=True)[1],
+    "output padding": lambda x: functional.conv_transpose2d(image(x), image(x), None, 2, 1, 1),
+    "a strided bias": lambda x: functional.conv2d(image(x), x[:, None, None], x[:, 1]),
+    "a strided gradient": lambda x: functional.hardsigmoid(x.t() - 7.5),
+    "softmax's strided gradient": lambda x: (x / 8).softmax(1).t() + (x / 8).log_softmax(1).t(),
+}
+
+
 class PlainTorch:
     @pytest.fixture
     def device(self):
         return get_accelerator("directml:0").select_device()
+
+    @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+    def test_a_call_gives_the_cpus_numbers_and_gradients_and_keeps_its_input(self, device, call):
+        def outcome(device):
+            x = counting(3, 5).to(device).requires_grad_()
+            y = call(x)
+            assert y.device == x.device
+            if y.requires_grad:
+                y.backward(counting(*y.shape).to(device))
+            return y.detach().cpu(), x.detach().cpu(), None if x.grad is None else x.grad.cpu()
+
+        torch.testing.assert_close(outcome(device), outcome("cpu"), equal_nan=True)
 
     def test_a_copy_into_a_cpu_tensor_writes_to_it(self, device):
         x, part, whole = counting(3).to(device), torch.zeros(5), nn.Parameter(torch.zeros(3, 3))

@@ -13,7 +13,7 @@ from anydevice.accelerators import accelerator
 pytestmark = pytest.mark.every_torch
 
 SOURCES = Path(accelerator.__file__).resolve().parent.rglob("*.py")
-EXEMPT = r"/redirect/\w+\.py$|/directml/guards\.py$"  # These patch torch, and have tests of their own.
+EXEMPT = r"/redirect/\w+\.py$|/directml/(guards|operators)\.py$"  # These patch torch, and have own tests.
 # Private members that are reached through an instance, or that the portable scaler overrides.
 MEMBERS = """
     Tensor._backward_hooks Tensor._is_view Tensor._post_accumulate_grad_hooks Tensor._values Tensor._version
