@@ -51,7 +51,7 @@ def _copy_into(target: torch.Tensor, source: Any, non_blocking: bool = False) ->
     raw_copy, source = torch.ops.aten._copy_from, _as_tensor(source)
     if not target.numel():
         return target
-    if source.dim() > target.dim() and source.numel() == target.numel():
+    if source.numel() == target.numel() == 1:
         source = source.reshape(target.size())  # The package's `nonzero` pads its count to four dimensions.
     if source.device.type == DEVICE_TYPE and source.device != target.device:
         # It returns the values in a new tensor, and leaves this one blank.

@@ -5,6 +5,7 @@ Each condition takes its operator's positional arguments, of which torch leaves 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..common.lazy_torch import torch
 from ..training.nested import map_nested
 
 _UNREDUCED, _MEAN = 0, 1
+_BELOW, _ABOVE = "PrivateUse1", "AutogradPrivateUse1"  # The device's keys on each side of autograd.
 _OUT_FORM = "CompositeExplicitAutogradNonFunctional"  # torch's kernel, which calls the package's `out` form.
 
 
@@ -54,7 +56,6 @@ _WRONG_RESULT: dict[str, Any] = {
     # Values are lost, and with them the gradients of `gather`, `sort` and `max`.
     "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add": _always,
     "scatter_.src scatter_.value scatter_.reduce scatter_.value_reduce scatter_add_": _always,
-    "gather": lambda x, dim, index: dim < 0,
     "tril tril_ triu triu_": lambda x, *_: x.dim() > 3,
     "hardsigmoid_backward": _is_strided,
     "div_.Tensor_mode": _always,
@@ -74,34 +75,35 @@ _WRONG_OPERATOR: dict[str, Any] = {
     "max_pool2d_with_indices": _always,  # Its indices count across channels.
     "upsample_bilinear2d": lambda x, size, align_corners, *_: not align_corners,
     "upsample_nearest2d": lambda x, size, *scales: any(scale % 1 for scale in scales if scale),
-    # The first value that it pads a shape with is used ever after.
-    "constant_pad_nd": lambda x, pad, value=0: value != 0 or not any(pad),
     "reflection_pad2d": lambda x, pad: min(pad) < 0 or sum(pad[:2]) != sum(pad[2:]),
     "reflection_pad1d replication_pad1d replication_pad2d": lambda x, pad: min(pad) < 0,
     "masked_select": lambda x, mask: x.size() != mask.size() or _is_strided(x, mask),
     "masked_scatter masked_scatter_ hardswish hardswish_ hardswish_backward": _is_strided,
     "_unique2": lambda x, *_: x.dim() != 1,
     "_prelu_kernel": lambda x, slopes: slopes.numel() > 1 and torch.is_grad_enabled(),
-    "flip": lambda x, dims: any(dim < 0 for dim in dims),
     "_cdist_forward _linalg_slogdet median.dim nanmedian.dim rot90": _always,
 }
 
 
 def correct(aten: torch.library.Library) -> None:
-    for table, key, usual_key in (
-        (_WRONG_RESULT, "PrivateUse1", _OUT_FORM),
-        (_WRONG_OPERATOR, "AutogradPrivateUse1", "Autograd"),
-    ):
+    for table, key, usual_key in (_WRONG_RESULT, _BELOW, _OUT_FORM), (_WRONG_OPERATOR, _ABOVE, "Autograd"):
         for names, is_wrong in table.items():
             for name in names.split():
                 aten.impl(name, _on_cpu_if(is_wrong, name, usual_key), key)
-    # Pooling that drops the indices, as nearly all does, can stay on the adapter.
-    pool = _on_cpu_if(_pools_otherwise, "max_pool2d_with_indices", "Autograd")
-    aten.impl("max_pool2d", lambda *arguments: pool(*arguments)[0], "AutogradPrivateUse1")
-    for name in ("mul.Tensor", "mul_.Tensor"):
-        aten.impl(name, _casting_masks(name), "PrivateUse1")
     for name in ("arange", "arange.start", "arange.start_step", "eye", "eye.m"):
-        aten.impl(name, _made_on_cpu(name), "PrivateUse1")
+        aten.impl(name, _made_on_cpu(name), _BELOW)
+    # The rest are too common to leave the adapter.
+    for name in ("mul.Tensor", "mul_.Tensor"):
+        aten.impl(name, _casting_masks(name), _BELOW)
+    gather, flip = _usual("gather", _OUT_FORM), _usual("flip", "Autograd")
+    aten.impl("gather", lambda x, dim, index, **rest: gather(x, _positive(dim, x), index, **rest), _BELOW)
+    aten.impl("flip", lambda x, dims: flip(x, [_positive(dim, x) for dim in dims]), _ABOVE)
+    pool = _on_cpu_if(_pools_otherwise, "max_pool2d_with_indices", "Autograd")
+    aten.impl("max_pool2d", lambda *arguments: pool(*arguments)[0], _ABOVE)
+    aten.impl("max_pool1d", _max_pool1d, _ABOVE)
+    # The package keeps the first value that it pads a shape with, and pads by nothing into blank memory.
+    pad = _on_cpu_if(lambda x, by, value=0: value != 0, "constant_pad_nd", "Autograd")
+    aten.impl("constant_pad_nd", lambda x, by, *value: pad(x, by, *value) if any(by) else x.clone(), _ABOVE)
 
 
 def _find(name: str) -> Any:
@@ -109,34 +111,56 @@ def _find(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
+def _usual(name: str, key: str) -> Callable[..., Any]:
+    """Return the kernel that would have run without a guard."""
+    return functools.partial(_find(name)._op_dk, getattr(torch._C.DispatchKey, key))
+
+
 def _on_cpu_if(is_wrong: Callable[..., Any], name: str, usual_key: str) -> Callable[..., Any]:
-    operator, key = _find(name), getattr(torch._C.DispatchKey, usual_key)
+    operator, usual = _find(name), _usual(name, usual_key)
 
     def kernel(x: torch.Tensor, *others: Any, **options: Any) -> Any:
-        if not is_wrong(x, *others):
-            return operator._op_dk(key, x, *others, **options)
-        result = operator(*_moved((x, *others), "cpu"), **options)
-        return x.copy_(result) if operator._schema.is_mutable else _moved(result, x.device)
+        if x.is_cpu or not is_wrong(x, *others):  # The first is a mix of devices, which should still raise.
+            return usual(x, *others, **options)
+        # The CPU's kernels for float16 are missing or slow.
+        result = operator(*_moved((x, *others), "cpu", {torch.float16: torch.float32}), **options)
+        if operator._schema.is_mutable:
+            return x.copy_(result)
+        was_widened = x.dtype is torch.float16 and options.get("dtype") is None
+        return _moved(result, x.device, {torch.float32: torch.float16} if was_widened else {})
 
     return kernel
 
 
-def _moved(value: Any, device: Any) -> Any:
-    return map_nested(value, (torch.Tensor,), lambda tensor: tensor.to(device))
+def _moved(value: Any, device: Any, casts: dict[torch.dtype, torch.dtype]) -> Any:
+    return map_nested(value, (torch.Tensor,), lambda each: each.to(device, casts.get(each.dtype, each.dtype)))
+
+
+def _positive(dim: int, x: torch.Tensor) -> int:
+    """The package's `gather` misreads a negative one, and its `flip` crashes."""
+    return range(max(x.dim(), 1))[dim]
+
+
+def _max_pool1d(
+    x: Any, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
+) -> Any:
+    """torch's own would ask for the indices, and so go to the CPU."""
+    settings = (1, *size), (1, *(stride or size)), (0, *padding), (1, *dilation)
+    return torch.max_pool2d(x.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)
 
 
 def _casting_masks(name: str) -> Callable[..., Any]:
     """The package takes `x * mask` for a logical and, and returns booleans."""
-    operator, key = _find(name), getattr(torch._C.DispatchKey, _OUT_FORM)
+    usual, is_in_place = _usual(name, _OUT_FORM), _find(name)._schema.is_mutable
 
     def kernel(left: Any, right: Any) -> Any:
         if getattr(right, "dtype", None) is torch.bool:
             right = right.to(torch.result_type(left, right))
         elif isinstance(right, bool) and left.dtype is not torch.bool:
             right = int(right)
-        if getattr(left, "dtype", None) is torch.bool and not operator._schema.is_mutable:
+        if getattr(left, "dtype", None) is torch.bool and not is_in_place:
             left = left.to(torch.result_type(left, right))
-        return operator._op_dk(key, left, right)
+        return usual(left, right)
 
     return kernel
 

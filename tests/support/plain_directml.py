@@ -87,6 +87,7 @@ CALLS = {
     "adaptive pooling": lambda x: functional.adaptive_avg_pool2d(image(x), (1, 3)),
     "average pooling": lambda x: functional.avg_pool2d(image(x), (1, 2), ceil_mode=True),
     "plain max pooling": lambda x: functional.max_pool2d(image(x), (1, 3), 1),
+    "max pooling in a row": lambda x: functional.max_pool1d(x[None], 3, 1),
     "max pooling": lambda x: functional.max_pool2d(image(x), (1, 2), ceil_mode=True),
     "pooling's indices": lambda x: functional.max_pool2d(x[None, :, None], (1, 5), return_indices=True)[1],
     "output padding": lambda x: functional.conv_transpose2d(image(x), image(x), None, 2, 1, 1),
@@ -112,6 +113,20 @@ class PlainTorch:
             return y.detach().cpu(), x.detach().cpu(), None if x.grad is None else x.grad.cpu()
 
         torch.testing.assert_close(outcome(device), outcome("cpu"), equal_nan=True)
+
+    @pytest.mark.parametrize("name", ["reflection", "output padding", "pooling's indices"])
+    def test_a_corrected_call_takes_float16(self, device, name):
+        expected = CALLS[name](counting(3, 5))
+        result = CALLS[name](counting(3, 5).half().to(device)).cpu()
+        torch.testing.assert_close(result, expected.half() if expected.is_floating_point() else expected)
+
+    def test_a_corrected_call_refuses_an_input_that_was_left_on_the_cpu(self, device):
+        with pytest.raises(RuntimeError):
+            functional.mse_loss(counting(3), counting(3).to(device), reduction="none")
+
+    def test_a_copy_of_another_shape_is_refused(self, device):
+        with pytest.raises(RuntimeError):
+            torch.zeros(15).to(device).copy_(counting(3, 5))
 
     def test_a_copy_into_a_cpu_tensor_writes_to_it(self, device):
         x, part, whole = counting(3).to(device), torch.zeros(5), nn.Parameter(torch.zeros(3, 3))
