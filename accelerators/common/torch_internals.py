@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -31,6 +32,17 @@ def has_storage(tensor: torch.Tensor) -> bool:
 def plugin_device_type() -> str:
     """Return the device type in torch's one slot for plug-ins: "privateuseone", unless it was renamed."""
     return torch._C._get_privateuse1_backend_name()
+
+
+def aten_operator(name: str) -> Any:
+    """Find one by a name such as "sum" or "sum.dim_IntList"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def aten_kernel(name: str, key: str) -> Callable[..., Any]:
+    """Return an operator's kernel for one key of the dispatcher, whichever the dispatcher would choose."""
+    return functools.partial(aten_operator(name)._op_dk, getattr(torch._C.DispatchKey, key))
 
 
 def has_kernel(operator: str, device_type: str) -> bool:

@@ -15,10 +15,12 @@ from typing import Any
 
 from ...utilities.exceptions import warn_once
 from ..common.lazy_torch import torch
+from ..common.torch_internals import aten_kernel
 from . import operators
 from .package import DEVICE_TYPE, has_dtype
 
 _KEY = "PrivateUse1"
+_TORCHS_OWN = "CompositeExplicitAutograd"
 
 
 @functools.cache  # Which also keeps the library, and so its kernels, alive.
@@ -30,13 +32,16 @@ def install() -> torch.library.Library:
         aten.impl("empty.memory_format", _empty, _KEY)
         aten.impl("view_as_complex", lambda tensor: _check_dtype(torch.complex64), _KEY)
         # The package has kernels for these too. torch's are sure to go through `empty` or `empty_like`.
-        for factory in (torch.ops.aten.full.default, torch.ops.aten.ones_like.default):
-            aten.impl(factory, functools.partial(_with_torchs_kernel, factory), _KEY)
+        for factory in ("full", "ones_like"):
+            aten.impl(factory, aten_kernel(factory, _TORCHS_OWN), _KEY)
     aten.impl("_to_copy", _copy_to, _KEY)
-    aten.impl("empty_like", _empty_like, _KEY)
-    aten.impl("slice.Tensor", _slice, _KEY)
-    for view in (torch.ops.aten.select.int, torch.ops.aten.diagonal.default):
-        aten.impl(view, functools.partial(_replayed, view), _KEY)
+    for name, guard in (
+        ("empty_like", _empty_like),
+        ("slice.Tensor", _slice),
+        ("select.int", _replayed),
+        ("diagonal", _replayed),
+    ):
+        aten.impl(name, functools.partial(guard, aten_kernel(name, _TORCHS_OWN)), _KEY)
     for owner, name in ((torch, "as_strided"), (torch.Tensor, "as_strided"), (torch.Tensor, "as_strided_")):
         setattr(owner, name, _refusing_an_offset(getattr(owner, name)))
     if hasattr(torch.jit, "script"):  # TorchScript knows its built-in functions by identity.
@@ -86,14 +91,10 @@ def _empty(size: list[int], *, dtype: Any = None, memory_format: Any = None, **o
     return torch.ops.aten.empty_strided.default(size, strides, dtype=dtype, **others)
 
 
-def _empty_like(model: torch.Tensor, **options: Any) -> Any:
+def _empty_like(usual: Any, model: torch.Tensor, **options: Any) -> Any:
     if (options.get("device") or model.device).type == DEVICE_TYPE:
         _check_dtype(options.get("dtype") or model.dtype)
-    return _with_torchs_kernel(torch.ops.aten.empty_like.default, model, **options)
-
-
-def _with_torchs_kernel(operator: Any, *arguments: Any, **options: Any) -> Any:
-    return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments, **options)
+    return usual(model, **options)
 
 
 def _check_dtype(dtype: torch.dtype) -> None:
@@ -108,20 +109,22 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
 
 
-def _slice(tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+def _slice(
+    usual: Any, tensor: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
     """The package crashes on a view that has an offset and no elements."""
     if not range(tensor.size(dim))[start:end]:
         start = end = 0
-    return _replayed(torch.ops.aten.slice.Tensor, tensor, dim, start, end, step)
+    return _replayed(usual, tensor, dim, start, end, step)
 
 
-def _replayed(view: Any, *arguments: Any) -> Any:
+def _replayed(usual: Any, *arguments: Any) -> Any:
     """The package hides a view's offset, so after `y[2:].mul_(3)` autograd would credit the wrong elements.
 
     It can replay how the view was made instead. That setting belongs to a thread, so it is made on the way.
     """
     torch._C._set_view_replay_enabled(True)
-    return _with_torchs_kernel(view, *arguments)
+    return usual(*arguments)
 
 
 def _refusing_an_offset(as_strided: Callable[..., Any]) -> Callable[..., Any]:

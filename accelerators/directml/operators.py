@@ -5,11 +5,11 @@ Each condition takes its operator's positional arguments, of which torch leaves 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from ..common.lazy_torch import torch
+from ..common.torch_internals import aten_kernel, aten_operator
 from ..training.nested import map_nested
 
 _UNREDUCED, _MEAN = 0, 1
@@ -92,10 +92,14 @@ def correct(aten: torch.library.Library) -> None:
                 aten.impl(name, _on_cpu_if(is_wrong, name, usual_key), key)
     for name in ("arange", "arange.start", "arange.start_step", "eye", "eye.m"):
         aten.impl(name, _made_on_cpu(name), _BELOW)
-    # The rest are too common to leave the adapter.
+    _correct_on_the_adapter(aten)
+
+
+def _correct_on_the_adapter(aten: torch.library.Library) -> None:
+    """These are too common to go to the CPU in their usual forms."""
     for name in ("mul.Tensor", "mul_.Tensor"):
         aten.impl(name, _casting_masks(name), _BELOW)
-    gather, flip = _usual("gather", _OUT_FORM), _usual("flip", "Autograd")
+    gather, flip = aten_kernel("gather", _OUT_FORM), aten_kernel("flip", "Autograd")
     aten.impl("gather", lambda x, dim, index, **rest: gather(x, _positive(dim, x), index, **rest), _BELOW)
     aten.impl("flip", lambda x, dims: flip(x, [_positive(dim, x) for dim in dims]), _ABOVE)
     pool = _on_cpu_if(_pools_otherwise, "max_pool2d_with_indices", "Autograd")
@@ -106,18 +110,8 @@ def correct(aten: torch.library.Library) -> None:
     aten.impl("constant_pad_nd", lambda x, by, *value: pad(x, by, *value) if any(by) else x.clone(), _ABOVE)
 
 
-def _find(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
-
-
-def _usual(name: str, key: str) -> Callable[..., Any]:
-    """Return the kernel that would have run without a guard."""
-    return functools.partial(_find(name)._op_dk, getattr(torch._C.DispatchKey, key))
-
-
 def _on_cpu_if(is_wrong: Callable[..., Any], name: str, usual_key: str) -> Callable[..., Any]:
-    operator, usual = _find(name), _usual(name, usual_key)
+    operator, usual = aten_operator(name), aten_kernel(name, usual_key)
 
     def kernel(x: torch.Tensor, *others: Any, **options: Any) -> Any:
         if x.is_cpu or not is_wrong(x, *others):  # The first is a mix of devices, which should still raise.
@@ -151,7 +145,7 @@ def _max_pool1d(
 
 def _casting_masks(name: str) -> Callable[..., Any]:
     """The package takes `x * mask` for a logical and, and returns booleans."""
-    usual, is_in_place = _usual(name, _OUT_FORM), _find(name)._schema.is_mutable
+    usual, is_in_place = aten_kernel(name, _OUT_FORM), aten_operator(name)._schema.is_mutable
 
     def kernel(left: Any, right: Any) -> Any:
         if getattr(right, "dtype", None) is torch.bool:
@@ -167,5 +161,5 @@ def _casting_masks(name: str) -> Callable[..., Any]:
 
 def _made_on_cpu(name: str) -> Callable[..., Any]:
     """The package crashes in `eye`, and leaves `arange` empty where torch's own code calls it."""
-    operator, cpu = _find(name), torch.device("cpu")
+    operator, cpu = aten_operator(name), torch.device("cpu")
     return lambda *arguments, device, **options: operator(*arguments, device=cpu, **options).to(device)

@@ -64,8 +64,7 @@ def cast_by_cuda(*others: str) -> Iterator[Any]:
     """Yield the operators that this torch casts on CUDA, and some others. Every build has those kernels."""
     listed = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     for name in (*(each.removeprefix("aten::") for each in listed if each.startswith("aten::")), *others):
-        packet, _, overload = name.partition(".")
-        yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+        yield torch_internals.aten_operator(name)
 
 
 def _register(aten: torch.library.Library, device_type: str, key: str) -> None:

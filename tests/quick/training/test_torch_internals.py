@@ -18,7 +18,7 @@ EXEMPT = r"/redirect/\w+\.py$|/directml/(guards|operators)\.py$"  # These patch 
 MEMBERS = """
     Tensor._backward_hooks Tensor._is_view Tensor._post_accumulate_grad_hooks Tensor._values Tensor._version
     amp.GradScaler._lazy_init_scale_growth_tracker amp.GradScaler._unscale_grads_ nn.Module._apply
-    ops.aten.mm.default._schema
+    ops.aten.mm.default._op_dk ops.aten.mm.default._schema
 """
 CUDA_BUILDS_ONLY = "torch._C._cuda_"
 

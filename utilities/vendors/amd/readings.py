@@ -119,26 +119,25 @@ def measured(device: Device, report: Message) -> Device:
         display=answers.get("display"),
         measured=True,
     )
+    return with_doubts(_with_memory(device, answers, bool(is_divided)), report)
+
+
+def _with_memory(device: Device, answers: Message, is_divided: bool) -> Device:
+    node, processes = traits_of(device), device.reading.processes
     total, used = answers.get("memory", (None, None))
     free = None if total is None or used is None else max(0, total - used)
     # An integrated GPU computes in the host's memory, unless the firmware has set aside more for it.
     if (device.integrated and not total) or (total and node.memory and node.memory > total):
-        device = device._replace(integrated=True).with_reading(total=node.memory).with_host_memory()
-    elif (
-        is_divided
-        and node.memory
-        and "processes" in answers
-        and all(each.memory is not None for each in processes)
-    ):
+        return device._replace(integrated=True).with_reading(total=node.memory).with_host_memory()
+    knows_each = "processes" in answers and all(each.memory is not None for each in processes)
+    if is_divided and node.memory and knows_each:
         # The kernel has no figure for a partition, so its processes are added up.
         left = max(0, node.memory - sum(each.memory or 0 for each in processes))
         free = left if free is None or not total else min(left, free)
-        device = device.with_reading(used=node.memory - free, free=free)
-    elif not is_divided and free is not None:
-        device = device.with_reading(total=total, used=used, free=free, idle_use=_DRIVERS_OWN)
-    else:
-        device = device.with_reading(measured=bool(device.fault), used=None, free=None)  # A probe can tell.
-    return with_doubts(device, report)
+        return device.with_reading(used=node.memory - free, free=free)
+    if not is_divided and free is not None:
+        return device.with_reading(total=total, used=used, free=free, idle_use=_DRIVERS_OWN)
+    return device.with_reading(measured=bool(device.fault), used=None, free=None)  # A probe can tell.
 
 
 def _health(answers: Message) -> Health:
