@@ -89,7 +89,8 @@ def check(session, box, compare_output=True):
     """Run the steps in one shell. Each must print what is shown and, unless that is an error, succeed."""
     lines = [f"{step.command}\nprintf '{_END_OF_STEP}%s{_END_OF_STEP}' $?" for step in session.steps]
     log = box.folder / ".log"  # Not a pipe, which a job left in the background would keep open.
-    shell = box.spawn("bash", "-c", "\n".join([f"exec > {shlex.quote(str(log))} 2>&1 < /dev/null", *lines]))
+    script = "\n".join([f"exec > {shlex.quote(str(log))} 2>&1 < /dev/null", *lines])
+    shell = box.spawn("bash", "-o", "pipefail", "-c", script)
     shell.wait()
     *fields, rest = log.read_text().split(_END_OF_STEP)
     assert len(fields) == 2 * len(session.steps), f"the shell ended early:\n{rest}"
@@ -99,7 +100,8 @@ def check(session, box, compare_output=True):
         if (compare_output and not matches(step.shown, printed))
         or (status != "0" and not _is_meant_to_fail(step))
     ]
-    assert not wrong, "\n".join(wrong)
+    hidden = [f"{file.name} has:\n{file.read_text()}" for file in box.folder.glob("[!.]*log")]
+    assert not wrong, "\n".join([*wrong, *hidden])
 
 
 def _is_meant_to_fail(step):
