@@ -94,8 +94,7 @@ class DirectMLAccelerator(Accelerator):
         return torch.Generator() if seed is None else torch.Generator().manual_seed(int(seed))
 
     def inference_mode(self) -> Context:
-        # Under the real thing, a linear layer fails on a version counter.
-        return torch.no_grad()
+        return torch.no_grad()  # torch's own is that only once a device was handed out.
 
     def in_use(self, index: int | None = None) -> bool:
         return package.is_imported()

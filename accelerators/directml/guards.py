@@ -48,6 +48,7 @@ def install() -> torch.library.Library:
         torch.jit._builtins._register_builtin(torch.as_strided, "aten::as_strided")
     operators.correct(aten)
     _guard_modules()
+    torch.inference_mode.__enter__ = _enter_no_grad  # type: ignore[method-assign,assignment]
     return aten
 
 
@@ -83,6 +84,11 @@ def _copy_to(
 def _empty(size: list[int], *, dtype: Any = None, memory_format: Any = None, **others: Any) -> Any:
     """`zeros`, `randn` and the other factories start here. This hides the package's own kernel for good."""
     _check_dtype(dtype or torch.get_default_dtype())
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError(
+            "directml computes wrongly in a torch.inference_mode() that began before its first device was "
+            "handed out. Call select_device first, or use torch.no_grad()."
+        )
     if memory_format not in (None, torch.contiguous_format):
         raise RuntimeError(f"directml has no {memory_format}. Leave memory_format out.")
     strides = [1] * len(size)
@@ -155,6 +161,12 @@ def _guard_modules() -> None:
     torch.nn.Module._apply = apply  # type: ignore[method-assign,assignment]
     if "transformers.modeling_utils" not in sys.modules:  # Later, it would break the models loaded so far.
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
+
+
+def _enter_no_grad(context: Any) -> None:
+    """Real inference mode passes over the guards above autograd, and fails on a linear layer."""
+    context._inference_mode_context = torch.no_grad() if context.mode else torch._C._InferenceMode(False)
+    context._inference_mode_context.__enter__()  # torch's own `__exit__` leaves it.
 
 
 def keep_backward_working(device: torch.device) -> None:

@@ -41,7 +41,6 @@ def patch(journal: Journal, target: Target) -> None:
         _patch_factories(journal, target)
         _patch_data(journal, target)
         _patch_addresses(journal, target)
-        _patch_inference_mode(journal)
 
 
 def _patch_factories(journal: Journal, target: Target) -> None:
@@ -105,20 +104,3 @@ def _patch_addresses(journal: Journal, target: Target) -> None:
     journal.intercept(torch.Tensor, "data_ptr", data_ptr)
     journal.intercept(torch.Tensor, "untyped_storage", untyped_storage)
     journal.intercept(torch.Tensor, "view", view)
-
-
-def _patch_inference_mode(journal: Journal) -> None:
-    """Under the real one, a linear layer fails on a version counter."""
-
-    def enter(original: Function, context: Any) -> None:
-        context._had_gradients = torch.is_grad_enabled()
-        torch.set_grad_enabled(not context.mode)
-
-    def leave(original: Function, context: Any, /, *exception: object) -> None:
-        if "_had_gradients" in vars(context):
-            torch.set_grad_enabled(vars(context).pop("_had_gradients"))
-        else:  # Entered before the redirect.
-            original(context, *exception)
-
-    journal.intercept(torch.inference_mode, "__enter__", enter)
-    journal.intercept(torch.inference_mode, "__exit__", leave)

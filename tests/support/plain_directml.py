@@ -114,6 +114,23 @@ class PlainTorch:
 
         torch.testing.assert_close(outcome(device), outcome("cpu"), equal_nan=True)
 
+    def test_so_do_the_calls_under_inference_mode(self, device):
+        def results(device):
+            with torch.inference_mode():
+                return {name: call(counting(3, 5).to(device)).cpu() for name, call in CALLS.items()}
+
+        torch.testing.assert_close(results(device), results("cpu"), equal_nan=True)
+
+    def test_a_layer_runs_under_inference_mode_and_records_no_gradients(self, device):
+        layer, x = nn.Linear(3, 1).to(device), counting(1, 3).to(device)
+        with torch.inference_mode():
+            assert not layer(x).requires_grad
+            with torch.inference_mode(False):
+                assert layer(x).requires_grad
+            assert not layer(x).requires_grad
+        assert not torch.inference_mode()(layer.forward)(x).requires_grad
+        assert layer(x).requires_grad
+
     @pytest.mark.parametrize("name", ["reflection", "output padding", "pooling's indices"])
     def test_a_corrected_call_takes_float16(self, device, name):
         expected = CALLS[name](counting(3, 5))

@@ -124,6 +124,14 @@ def test_inference_mode_is_no_grad_here_and_real_on_the_cpu():
         assert torch.is_inference_mode_enabled()
 
 
+def test_an_inference_mode_that_began_before_the_first_device_refuses_tensors():
+    with torch.inference_mode():
+        device = directml().select_device()
+        with pytest.raises(RuntimeError, match="Call select_device first"):
+            torch.ones(3).to(device)
+    assert torch.is_grad_enabled() and torch.ones(3).to(device).cpu().tolist() == [1, 1, 1]
+
+
 def test_a_generator_gives_the_cpus_numbers():
     accelerator = directml()
     drawn = torch.randn(4, device=accelerator.device(), generator=accelerator.generator(3))
