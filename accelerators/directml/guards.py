@@ -48,7 +48,7 @@ def install() -> torch.library.Library:
         torch.jit._builtins._register_builtin(torch.as_strided, "aten::as_strided")
     operators.correct(aten)
     _guard_modules()
-    torch.inference_mode.__enter__ = _enter_no_grad  # type: ignore[method-assign,assignment]
+    torch.inference_mode.__enter__ = _enter_no_grad  # type: ignore[method-assign]
     return aten
 
 
