@@ -29,7 +29,8 @@ from anydevice.accelerators import Accelerator, get_accelerator
 from anydevice.accelerators.common.arguments import SearchOptions
 from anydevice.accelerators.lightning import classes, fabric_kwargs, packages, trainer_kwargs
 
-pytestmark = pytest.mark.in_child("directml_environment")
+# Before that import, each search starts a child that imports torch. test_promise.py has the trainers do so.
+pytestmark = pytest.mark.in_child("directml_environment", prepare=lambda: import_module("torch_directml"))
 on_a_plugin = pytest.mark.in_child("toy_environment")
 in_both = pytest.mark.parametrize(
     "package", [pytest.param("lightning", marks=pytest.mark.every_torch), "pytorch_lightning"]
@@ -546,9 +547,14 @@ def test_example_for_lightning_learns_the_spiral():
     assert float(re.search(r"accuracy on privateuseone:1: (\S+)", output)[1]) > 0.9
 
 
+@pytest.fixture
+def second_adapter_only():
+    return {"DML_VISIBLE_DEVICES": "1,"}
+
+
 @pytest.mark.every_torch
+@pytest.mark.in_child("directml_environment", "second_adapter_only")
 def test_example_loop_scores_as_on_the_cpu_with_float64_refused():
-    os.environ["DML_VISIBLE_DEVICES"] = "1,"
     assert get_accelerator("directml").properties().supports_float64 is False
 
     def score(name, steps):
