@@ -100,7 +100,7 @@ def check(session, box, compare_output=True):
         if (compare_output and not matches(step.shown, printed))
         or (status != "0" and not _is_meant_to_fail(step))
     ]
-    hidden = [f"{file.name} has:\n{file.read_text()}" for file in box.folder.glob("[!.]*log")]
+    hidden = [f"{file.name} has:\n{file.read_text()}" for file in box.folder.glob("*log") if file != log]
     assert not wrong, "\n".join([*wrong, *hidden])
 
 
