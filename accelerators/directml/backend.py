@@ -94,7 +94,8 @@ class DirectMLAccelerator(Accelerator):
         return torch.Generator() if seed is None else torch.Generator().manual_seed(int(seed))
 
     def inference_mode(self) -> Context:
-        return torch.no_grad()  # torch's own is that only once a device was handed out.
+        # Real inference mode fails here, and the guards replace it only from the first device on.
+        return torch.no_grad()
 
     def in_use(self, index: int | None = None) -> bool:
         return package.is_imported()

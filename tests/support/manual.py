@@ -100,8 +100,12 @@ def check(session, box, compare_output=True):
         if (compare_output and not matches(step.shown, printed))
         or (status != "0" and not _is_meant_to_fail(step))
     ]
-    hidden = [f"{file.name} has:\n{file.read_text()}" for file in box.folder.glob("*log") if file != log]
-    assert not wrong, "\n".join([*wrong, *hidden])
+    assert not wrong, "\n".join([*wrong, *_hidden_logs(box.folder, log)])
+
+
+def _hidden_logs(folder, own_log):
+    """A page may send stderr to a file, which then has the cause of a failure."""
+    return [f"{file.name} has:\n{file.read_text()}" for file in folder.glob("*log") if file != own_log]
 
 
 def _is_meant_to_fail(step):
